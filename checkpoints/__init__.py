@@ -1,0 +1,1 @@
+"""Finds, checks and reads model files. Internal: its names may change in any release."""

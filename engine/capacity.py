@@ -1,0 +1,190 @@
+"""Settles the context length, the number of sequences and the size of the cache, from the options and the memory."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..model.cache import make_cache
+from ..model.config import ModelConfig
+from ..model.errors import CheckpointError, NotEnoughMemoryError, OptionError
+from ..model.kernels import Kernels, attention, deltanet
+from ..model.params import WeightFormat, abstract_params, size_in_bytes, specs
+from ..sched import Limits
+from .device import Defaults, Memory
+from .options import EngineOptions
+
+log = logging.getLogger("headrace")
+
+_TYPICAL_TOKENS = 512  # of one sequence: what the split between pages and recurrent state is made for
+_UNCHUNKED_TOKENS = 8192  # the default budget, and so the default context, with chunked prefill off
+
+
+@dataclass(frozen=True)
+class Capacity:
+    limits: Limits
+    max_len: int
+    weight_bytes: int
+    page_bytes: int
+    slot_bytes: int  # of recurrent state
+
+    def __str__(self) -> str:
+        limits = self.limits
+        state = f" + {human(limits.slots * self.slot_bytes)} recurrent state" if self.slot_bytes else ""
+        return (
+            f"{human(self.weight_bytes)} weights + {human(limits.pages * self.page_bytes)} KV cache{state}; "
+            f"{limits.pages * limits.block_size:,} cached tokens, max_model_len={self.max_len}, "
+            f"max_num_seqs={limits.slots}, max_num_batched_tokens={limits.token_budget}"
+        )
+
+
+def human(size: float) -> str:
+    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= s), ("bytes", 1))
+    return f"{max(size, 0) / scale:.3g} {unit}" if size < 1e12 else f"{size / scale:,.0f} {unit}"
+
+
+def choose_format(config: ModelConfig, options: EngineOptions, gpu: bool, memory: Memory) -> WeightFormat:
+    def form(dtype: Any) -> WeightFormat:
+        return WeightFormat(dtype, options.quantization == "int4", options.group_size)
+
+    if options.dtype != "auto":
+        return form(getattr(jnp, options.dtype))
+    if gpu or size_in_bytes(abstract_params(config, form(jnp.float32))) > memory.allowed // 2:
+        return form(jnp.bfloat16)
+    return form(jnp.float32)
+
+
+def context_limit(config: ModelConfig, options: EngineOptions) -> int:
+    """The context before memory has its say."""
+    length = options.max_model_len or config.max_positions
+    if length > config.max_positions:
+        raise OptionError(f"max_model_len={length} is above this model's {config.max_positions} positions; lower it")
+    if not options.enable_chunked_prefill:
+        budget = options.max_num_batched_tokens
+        if budget and options.max_model_len and budget < length:
+            raise OptionError(
+                f"with chunked prefill off, max_model_len={length} must fit max_num_batched_tokens={budget}; "
+                "change either, or turn chunking on"
+            )
+        length = options.max_model_len or min(length, budget or _UNCHUNKED_TOKENS)
+    if config.sliding_window and config.sliding_window < length:
+        raise CheckpointError(
+            f"sliding_window={config.sliding_window} is shorter than the context of {length}, and sliding-window "
+            f"attention is not implemented; set max_model_len={config.sliding_window} or less, where it has no effect"
+        )
+    return length
+
+
+def plan_capacity(
+    config: ModelConfig,
+    form: WeightFormat,
+    kernels: Kernels,
+    options: EngineOptions,
+    defaults: Defaults,
+    memory: Memory,
+) -> Capacity:
+    block, length = defaults.block_size, context_limit(config, options)
+    slots, budget = _step_limits(options, defaults, length)
+    weights = size_in_bytes(abstract_params(config, form))
+    page, slot = _unit_sizes(config, form.dtype, block)
+    overhead = weights + working_bytes(config, form, kernels, slots, budget)
+
+    def cost(slots: int, tokens: int) -> int:
+        return slots * slot + -(-tokens // block) * page
+
+    least = cost(1, options.max_model_len or 2)
+    if size := options.kv_cache_memory_bytes:
+        if size < least:
+            raise NotEnoughMemoryError(
+                f"kv_cache_memory_bytes={size} can't hold one sequence, which needs {least} bytes; raise it"
+                + (" or lower max_model_len" if options.max_model_len else "")
+            )
+        needed, available = overhead + size, memory.free
+    else:
+        size = memory.allowed - overhead
+        if not kernels.gpu:
+            # The pool's shape is part of each program, so free memory that wobbles would miss the compile cache.
+            size = max(_round_down(size), min(size, least))
+            if not options.gpu_memory_utilization:  # the host's memory has other users, and zeroing it takes time
+                size = min(size, cost(slots, max(length, slots * _TYPICAL_TOKENS)))
+        needed, available = overhead + least, memory.allowed
+    if needed > available:
+        fixes = [] if form.int4 else ["quantization='int4'"]
+        fixes += ["dtype='bfloat16'"] if form.dtype == jnp.float32 else []
+        limits = ("kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+        fixes += [f"a lower {name}" for name in limits if getattr(options, name)]
+        fixes += ["a higher gpu_memory_utilization"] if needed <= memory.free else []
+        raise NotEnoughMemoryError(
+            f"not enough memory: {human(weights)} of weights, {human(needed - overhead)} of cache and "
+            f"{human(overhead - weights)} to work in, with {human(available)} available; "
+            f"try {', '.join([*fixes, 'or a smaller model'])}"
+        )
+
+    if slot:
+        # Each slot gets the pages of a typical sequence. A long context may take more, but unless it was asked for,
+        # not the last quarter of the cache, which would leave room for only one sequence at a time.
+        beside_context = (size - cost(0, length)) // slot
+        if not options.max_model_len:
+            beside_context = max(beside_context, size // 4 // slot)
+        slots = max(min(slots, size // cost(1, min(length, _TYPICAL_TOKENS)), beside_context), 1)
+    pages = slots * -(-length // block)
+    pages = min(pages, (size - slots * slot) // page) if page else pages
+    slots, fitted = min(slots, pages), min(length, pages * block)
+    if fitted < config.max_positions and not options.max_model_len:
+        why = "the longest that fits in memory" if fitted < length else "the most that one unchunked step holds"
+        log.warning("max_model_len is %d, %s; the model's own is %d", fitted, why, config.max_positions)
+    if options.max_num_seqs and slots < options.max_num_seqs:
+        log.warning("max_num_seqs is %d, not %d: the cache holds no more", slots, options.max_num_seqs)
+    budget = min(budget, slots * -(-fitted // block) * block + block)  # no step could be larger
+    steps = min(defaults.decode_steps, block)
+    return Capacity(
+        Limits(slots, pages, block, budget, options.enable_chunked_prefill, steps), fitted, weights, page, slot
+    )
+
+
+def _step_limits(options: EngineOptions, defaults: Defaults, length: int) -> tuple[int, int]:
+    """The sequences and the tokens of a step. Each gives way to the other if only that one was set."""
+    slots, budget = options.max_num_seqs or defaults.max_num_seqs, options.max_num_batched_tokens
+    spare = defaults.block_size - 1 if options.enable_chunked_prefill else 0  # one row may be a whole block
+    if budget is None:
+        return slots, max(
+            defaults.max_num_batched_tokens, slots + spare, 0 if options.enable_chunked_prefill else length
+        )
+    if budget < (least := max((options.max_num_seqs or 1) + spare, 2)):
+        raise OptionError(
+            f"max_num_batched_tokens={budget} leaves no room for a prompt's block beside the decoding rows; "
+            f"raise it to {least}" + (" or lower max_num_seqs" if (options.max_num_seqs or 1) > 1 else "")
+        )
+    return min(slots, budget - spare), budget
+
+
+def _unit_sizes(config: ModelConfig, dtype: Any, block: int) -> tuple[int, int]:
+    """The bytes of one page and of one slot, over all layers."""
+
+    def size(pages: int, slots: int) -> int:
+        shape = {"pages": pages, "slots": slots, "block_size": block, "max_len": 0}
+        return size_in_bytes(jax.eval_shape(lambda: make_cache(config, dtype, **shape, on_cpu=False)))
+
+    return size(1, 0), size(0, 1)
+
+
+def working_bytes(config: ModelConfig, form: WeightFormat, kernels: Kernels, slots: int, tokens: int) -> int:
+    """An upper estimate of the sampler's state and a step's scratch memory. Tests hold it against XLA's own count."""
+    a, d = config.attention, config.deltanet
+    projections = [spec.shape for spec in specs(config) if spec.kind == "projection"]
+    activations = tokens * (3 * max(out for out, _ in projections) + 8 * config.hidden_size)
+    sampling = slots * config.vocab_size * 8
+    rows, blocks, span = attention.bite(kernels)
+    mixers = span * (4 * max(rows, blocks) * a.kv_width + 256 * blocks * a.heads)
+    if d:
+        mixers += 4 * deltanet.rows_at_once(kernels) * d.value_width * d.key_dim
+    unpacked = 3 * max(out * inputs for out, inputs in projections) if form.int4 else 0
+    return 4 * (activations + sampling + mixers + unpacked)
+
+
+def _round_down(size: int) -> int:
+    """Keeps the leading three bits."""
+    shift = max(size.bit_length() - 3, 0)
+    return size >> shift << shift

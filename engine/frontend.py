@@ -1,0 +1,133 @@
+"""Checks a request and turns it into token ids. It needs no weights and no device."""
+
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ..checkpoints.checkpoint import Checkpoint, open_checkpoint, reference_shape
+from ..checkpoints.files import locate
+from ..model.errors import CheckpointError, OptionError, RequestError, brief
+from ..model.families import REFERENCE_MODEL
+from .options import MAX_STOPS, EngineOptions, SamplingParams, checkpoint_defaults, suggest
+from .tokenizer import Tokenizer, load_tokenizer, synthetic_tokenizer
+
+log = logging.getLogger("headrace")
+
+# Text, token ids, or a mapping with one of the keys of _PROMPT_KEYS.
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+
+CHAT_KEYS = ("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs")
+_PROMPT_KEYS = {"prompt": ("add_special_tokens",), "prompt_token_ids": (), "messages": (*CHAT_KEYS, "chat_template")}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request that is known to be runnable."""
+
+    text: str | None
+    tokens: list[int]
+    params: SamplingParams
+    max_len: int  # of prompt and output together
+    stop_ids: frozenset[int]
+
+
+class Frontend:
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        built_in = options.random_weights and model == REFERENCE_MODEL and options.revision is None
+        self.checkpoint: Checkpoint = reference_shape() if built_in else open_checkpoint(model, options.revision)
+        self.vocab_size = self.checkpoint.config.vocab_size
+        self.tokenizer = self._open_tokenizer(options)
+        eos = self.tokenizer.eos_token_id
+        self.end_ids = self.checkpoint.end_ids | ({eos} if eos is not None and eos < self.vocab_size else set())
+        self.main_end_id = eos if eos in self.end_ids else min(self.end_ids, default=None)
+        if len(self.end_ids) > MAX_STOPS:
+            raise CheckpointError(f"{model} names {len(self.end_ids)} end tokens, and the limit is {MAX_STOPS}")
+        try:
+            self.default_params = checkpoint_defaults(self.checkpoint.generation)
+        except OptionError as error:
+            raise CheckpointError(f"{model}: generation_config.json has {error}") from None
+        self._warned_of_bos = False
+
+    def _open_tokenizer(self, options: EngineOptions) -> Tokenizer:
+        source = locate(options.tokenizer) if options.tokenizer else self.checkpoint.source
+        if source and (tokenizer := load_tokenizer(source.folder)):
+            return tokenizer
+        if source is None or (options.random_weights and not options.tokenizer):
+            return synthetic_tokenizer(self.vocab_size)
+        raise CheckpointError(
+            f"{source.folder} has no tokenizer.json or tokenizer.model; add one, or set tokenizer to a model that has"
+        )
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, max_model_len: int) -> Prepared:
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"sampling_params must be a SamplingParams, not {brief(params)}")
+        params = (params or self.default_params).clone()  # the caller may change its own later
+        text, tokens = self._tokenize(prompt, max_model_len)
+        if not tokens:
+            raise RequestError("the prompt is empty")
+        room = max_model_len - len(tokens)
+        if room < max(params.min_tokens, 1):
+            wanted = f"min_tokens={params.min_tokens}" if room > 0 else "an output"
+            raise RequestError(
+                f"the prompt has {len(tokens)} tokens, which leaves no room for {wanted} in a context of "
+                f"{max_model_len}; shorten it or raise max_model_len"
+            )
+        self._check_ids("the prompt", tokens)
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            self._check_ids(name, list(getattr(params, name) or ()))
+        stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.end_ids)
+        if params.allowed_token_ids:
+            usable = self.tokenizer.known_ids.intersection(params.allowed_token_ids)
+            if not (usable - stop_ids if params.min_tokens else usable):
+                raise RequestError("allowed_token_ids leaves nothing to sample: each has no text or ends too early")
+        return Prepared(text, tokens, params, len(tokens) + min(params.max_tokens or room, room), stop_ids)
+
+    def _check_ids(self, name: str, ids: list[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{name} has the id {token}, and this model's run from 0 to {self.vocab_size - 1}")
+
+    def _tokenize(self, prompt: Prompt, max_model_len: int) -> tuple[str | None, list[int]]:
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        kinds = [key for key in _PROMPT_KEYS if key in prompt]
+        if len(kinds) != 1:
+            raise RequestError(f"a prompt needs exactly one of {', '.join(_PROMPT_KEYS)}; got {brief(list(prompt))}")
+        kind, extras = kinds[0], {key: value for key, value in prompt.items() if key != kinds[0]}
+        for key in extras:
+            if key not in _PROMPT_KEYS[kind]:
+                raise RequestError(f"{brief(key)} does not go with {kind}{suggest(str(key), _PROMPT_KEYS[kind])}")
+
+        if kind == "prompt_token_ids":
+            return None, _token_ids(prompt[kind])
+        if kind == "messages":  # the template writes its own special tokens
+            text, add_special = self.tokenizer.chat_template.render(prompt[kind], **extras), False
+        else:
+            text, add_special = prompt[kind], extras.get("add_special_tokens", True)
+        if not isinstance(text, str) or not isinstance(add_special, bool):
+            raise RequestError(f"prompt must be text, and add_special_tokens true or false; got {brief(prompt)}")
+        if len(text) > max_model_len * self.tokenizer.longest_piece:  # spares tokenising what can't fit
+            raise RequestError(
+                f"the prompt has {len(text)} characters, more than a context of {max_model_len} tokens can hold; "
+                "shorten it or raise max_model_len"
+            )
+        tokens = self.tokenizer.encode(text, add_special) if text else []
+        if add_special and tokens[:2] == [self.tokenizer.bos_token_id] * 2 and not self._warned_of_bos:
+            self._warned_of_bos = True
+            log.warning(
+                "A prompt begins with the start token and the tokenizer added another, which harms answers. "
+                "Send the conversation as messages, or set add_special_tokens to false."
+            )
+        return text, tokens
+
+
+def _token_ids(values: Any) -> list[int]:
+    try:
+        listed = values.tolist() if hasattr(values, "tolist") else values
+        if isinstance(listed, list | tuple | range) and not any(isinstance(value, bool) for value in listed):
+            return list(map(operator.index, listed))
+    except TypeError:
+        pass
+    raise RequestError(f"a prompt is text or a list of token ids, not {brief(values)}; conversations go to chat()")

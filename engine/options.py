@@ -1,0 +1,187 @@
+"""Every setting, defined once: the keywords of `LLM` and `SamplingParams`, and the flags of the same names."""
+
+import contextlib
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import pydantic
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
+
+from ..model.errors import OptionError, brief, explain
+
+MAX_LOGPROBS = 20
+MAX_SAMPLES = 4096
+MAX_STOPS = 64  # strings, and ids
+MAX_STOP_LENGTH = 1024
+
+
+def _number(value: Any) -> Any:
+    """pydantic would read True as 1 and "2" as 2, which hides a mistake. NumPy's scalars are welcome."""
+    if isinstance(value, bool | np.bool_ | str | bytes):
+        raise ValueError("it must be a number")
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+Int = Annotated[int, BeforeValidator(_number)]
+Float = Annotated[float, BeforeValidator(_number)]
+TokenId = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+
+
+def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
+    matches = difflib.get_close_matches(word[:100], list(known), n=1)
+    return f"; did you mean {prefix}{matches[0]}?" if matches else ""
+
+
+class Options(BaseModel, extra="forbid", allow_inf_nan=False, validate_assignment=True):
+    """Settings that are checked when made and when assigned, and that raise `OptionError`."""
+
+    def __init__(self, /, *positional: Any, **settings: Any) -> None:
+        if positional:
+            raise OptionError(f"{type(self).__name__} takes its settings by name, not {brief(positional[0])}")
+        with self._checking(settings):
+            super().__init__(**settings)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.clone(**{name: value})  # pydantic checks the rules between fields only after it has assigned
+        super().__setattr__(name, value)
+
+    def clone(self, **changes: Any) -> Self:
+        """A copy, with some settings changed."""
+        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
+
+    @classmethod
+    @contextlib.contextmanager
+    def _checking(cls, names: Iterable[str]) -> Iterator[None]:
+        for name in names:
+            if name not in cls.model_fields:
+                raise OptionError(
+                    f"{brief(name)} is not a setting that headrace implements{suggest(name, cls.model_fields)}"
+                )
+        try:
+            yield
+        except pydantic.ValidationError as error:
+            raise OptionError(explain(error)) from None
+
+
+class SamplingParams(Options):
+    """How one request is sampled and when it ends. The names and their meanings are vLLM's."""
+
+    n: Int = Field(1, ge=1, le=MAX_SAMPLES, description="Independent samples for each prompt.")
+    temperature: Float = Field(1.0, ge=0, le=2, description="0 is greedy. Other values under 0.01 act as 0.01.")
+    top_k: Int = Field(0, ge=-1, description="Keep the k likeliest tokens. 0 and -1 keep all.")
+    top_p: Float = Field(1.0, gt=0, le=1, description="Keep the likeliest tokens that together have this probability.")
+    min_p: Float = Field(0.0, ge=0, le=1, description="Drop tokens under this share of the top token's probability.")
+    presence_penalty: Float = Field(0.0, ge=-2, le=2, description="Taken from the logit of a token in the output.")
+    frequency_penalty: Float = Field(0.0, ge=-2, le=2, description="Taken once for each time it is in the output.")
+    repetition_penalty: Float = Field(
+        1.0, ge=1e-6, le=1e6, description="Above 1, makes tokens of the prompt and the output less likely."
+    )
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[Float, Field(ge=-1e9, le=1e9)]] | None = Field(
+        None, description="Added to the logits, by token id."
+    )
+    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, description="Sample only these ids.")
+    seed: Int | None = Field(None, ge=-(2**63), lt=2**64, description="Makes the draws repeatable. -1 is no seed.")
+    max_tokens: Int | None = Field(
+        None, ge=1, description="The most tokens to generate. Unset: the rest of the context."
+    )
+    min_tokens: Int = Field(0, ge=0, description="Tokens to generate before any stop applies.")
+    stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH, strict=True)]] = Field(
+        [], max_length=MAX_STOPS, description="Text that ends the output."
+    )
+    stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOPS, description="Ids that end it, beside the model's.")
+    ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
+    include_stop_str_in_output: bool = Field(False, description="Keep the stop string or token in the text.")
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
+    detokenize: bool = Field(True, description="Turn the output's ids into text.")
+    logprobs: Int | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="Report each token's logprob, and those of this many top tokens."
+    )
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
+        if self.n > 1 and self.temperature == 0:
+            raise ValueError(f"n={self.n} with temperature=0 would give equal samples; raise the temperature")
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+        return self
+
+
+def checkpoint_defaults(generation: Mapping[str, Any]) -> SamplingParams:
+    """The sampling settings that a checkpoint's `generation_config.json` recommends."""
+    names = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+    names["max_new_tokens"] = "max_tokens"
+    return SamplingParams(**{ours: generation[key] for key, ours in names.items() if generation.get(key) is not None})
+
+
+class EngineOptions(Options):
+    """The keywords of `LLM`."""
+
+    revision: str | None = Field(None, description="A Hub model's branch, tag or commit.")
+    tokenizer: str | None = Field(None, description="A folder or Hub name to take the tokenizer from instead.")
+    random_weights: bool = Field(False, description="Run the model's shape on random weights, to measure speed.")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        "auto", description="auto is bfloat16 on a GPU. On a CPU it is float32 where that fits."
+    )
+    quantization: Literal["int4"] | None = Field(None, description="Round the weights to 4 bits while loading.")
+    group_size: Literal[128, 64, 32] | None = Field(
+        None, description="Inputs that share an int4 scale. Unset: the largest that divides each matrix."
+    )
+    max_model_len: Int | None = Field(
+        None, ge=2, description="The longest prompt plus output. Unset: the model's own, or the longest that fits."
+    )
+    max_num_seqs: Int | None = Field(
+        None, ge=1, le=65_536, description="The most sequences that run at once. Unset: 256 on a GPU, 64 on a CPU."
+    )
+    max_num_batched_tokens: Int | None = Field(
+        None, ge=1, le=2**24, description="The most tokens in one step. Unset: 8192 on a GPU, 512 on a CPU."
+    )
+    enable_chunked_prefill: bool = Field(True, description="Spread a long prompt over several steps.")
+    enable_prefix_caching: bool | None = Field(None, description="Not implemented: only false is accepted.")
+    gpu_memory_utilization: Float | None = Field(
+        None, gt=0, le=1, description="The share of a GPU's memory to use (0.9), or of a CPU's free memory."
+    )
+    kv_cache_memory_bytes: Int | None = Field(
+        None, ge=1, description="The size of the KV pages and recurrent state together. Unset: from the free memory."
+    )
+    tensor_parallel_size: Int = Field(1, ge=1, description="Not implemented: only 1 is accepted.")
+    seed: Int | None = Field(0, description="Seeds the requests that have no seed of their own. None: a fresh one.")
+    kernels: Literal["auto", "pallas", "xla"] = Field(
+        "auto", description="auto uses the Pallas kernels where they run; pallas makes it an error if they don't."
+    )
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_name(cls, value: Any) -> Any:
+        with contextlib.suppress(TypeError, ValueError):
+            return np.dtype(value).name if value is not None and not isinstance(value, str) else value
+        return value
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _auto_length(cls, value: Any) -> Any:
+        return None if value in (-1, "auto") else value
+
+    @field_validator("tokenizer", mode="before")
+    @classmethod
+    def _path(cls, value: Any) -> Any:
+        return os.path.abspath(value) if isinstance(value, os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.group_size and not self.quantization:
+            raise ValueError("group_size applies to int4 weights; set quantization='int4' too")
+        if self.enable_prefix_caching:
+            raise ValueError("enable_prefix_caching is not implemented; leave it unset")
+        if self.tensor_parallel_size != 1:
+            raise ValueError("tensor_parallel_size above 1 is not implemented; leave it unset")
+        return self

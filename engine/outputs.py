@@ -1,0 +1,54 @@
+"""What the engine gives back. Where vLLM has the same name, it has the same meaning."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """From the model's own logits, before bias, penalties and temperature. The likeliest token has rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]  # with the token that ended it
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the top tokens
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None  # the stop string or id, or an error's cause. None for the model's main end token
+
+
+@dataclass(frozen=True)
+class RequestMetrics:
+    """Seconds since the request was added, leaving out compilation. None until it happens."""
+
+    first_token_latency: float | None
+    latency: float | None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None  # as rendered, for a conversation. None for a prompt of ids
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int  # sequences that hold a slot
+    waiting: int  # sequences in the queue, preempted ones included
+    cache_usage: float  # the share of KV pages in use, from 0 to 1
+    preemptions: int
+    recomputed_tokens: int  # cached tokens that were dropped, to be computed again
+    compiles: int  # programs compiled, or loaded from the disk cache

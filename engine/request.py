@@ -1,0 +1,158 @@
+"""A request in progress: its samples, their text, and when each ends."""
+
+import hashlib
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import sched
+from .detokenizer import Detokenizer
+from .frontend import Frontend, Prepared
+from .outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
+from .sampler import NOT_FINITE, Samples, Settings
+
+# The requests with news for one reader, in the order in which it came.
+Inbox = dict["Request", None]
+
+
+class Request:
+    def __init__(self, name: str, prepared: Prepared, seed: int, frontend: Frontend, inbox: Inbox, now: float) -> None:
+        self.name, self.prepared, self.seed, self.frontend, self.inbox = name, prepared, seed, frontend, inbox
+        self.samples = [Sample(self, index) for index in range(prepared.params.n)]
+        self.unfinished = len(self.samples)
+        self._arrival = now
+        self._first_token_latency: float | None = None
+        self._latency: float | None = None
+
+    def post(self, now: float) -> None:
+        """Tells the reader that there are new tokens, or that a sample has ended."""
+        self.inbox[self] = None
+        if self._first_token_latency is None and any(sample.generated for sample in self.samples):
+            self._first_token_latency = now - self._arrival
+        if not self.unfinished:
+            self._latency = now - self._arrival
+
+    def output(self, *, delta: bool = False) -> RequestOutput:
+        """Everything so far or, with `delta`, what has come since the last delta."""
+        return RequestOutput(
+            request_id=self.name,
+            prompt=self.prepared.text,
+            prompt_token_ids=self.prepared.tokens,
+            outputs=[sample.output(delta) for sample in self.samples if not delta or sample.has_news()],
+            finished=not self.unfinished,
+            metrics=RequestMetrics(self._first_token_latency, self._latency),
+        )
+
+
+class _Sent(NamedTuple):
+    characters: int = 0
+    tokens: int = 0
+    ending: FinishReason | None = None
+
+
+class Sample(sched.Sequence):
+    """One of a request's `n` outputs."""
+
+    def __init__(self, request: Request, index: int) -> None:
+        prepared = request.prepared
+        super().__init__(list(prepared.tokens), prepared.max_len)
+        self.request, self.index, self.params = request, index, prepared.params
+        self.prompt_len = len(prepared.tokens)
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self._detokenizer = Detokenizer(request.frontend.tokenizer, prepared.tokens, self.params)
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._total_logprob = 0.0
+        self._sent = _Sent()
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_len
+
+    def sampler_inputs(self) -> tuple[Settings, np.ndarray | None, np.ndarray | None]:
+        """The settings, token counts and bias that its slot starts with, on admission and after a preemption."""
+        p, vocab = self.params, self.request.frontend.vocab_size
+        # Hashed, so that seeds 1 and 2 share no stream among their samples.
+        key = hashlib.blake2b(f"{self.request.seed} {self.index}".encode(), digest_size=8).digest()
+        settings = Settings(
+            temperature=0 if p.temperature == 0 or p.top_k == 1 else max(p.temperature, 0.01),
+            top_p=max(p.top_p, 1e-30),  # still above 0 in float32
+            min_p=p.min_p,
+            repetition_penalty=p.repetition_penalty,
+            presence_penalty=p.presence_penalty,
+            frequency_penalty=p.frequency_penalty,
+            top_k=p.top_k if 0 < p.top_k < vocab else 0,
+            first_stop=self.prompt_len + p.min_tokens,
+            biased=bool(p.logit_bias or p.allowed_token_ids),
+            logprobs=p.logprobs is not None,
+            key=np.frombuffer(key, "<i4"),
+            stop_ids=self.request.prepared.stop_ids,
+        )
+        seen = bias = None
+        if settings.penalised():
+            seen = 2 * np.bincount(np.array(self.tokens[self.prompt_len :], int), minlength=vocab).astype(np.int32)
+            seen[self.tokens[: self.prompt_len]] |= 1
+        if settings.biased:
+            bias = np.full(vocab, -np.inf if p.allowed_token_ids else 0, np.float32)
+            bias[p.allowed_token_ids or []] = 0
+            bias[list(p.logit_bias or {})] += list((p.logit_bias or {}).values())
+        return settings, seen, bias
+
+    def accept(self, tokens: list[int], samples: Samples, column: int) -> list[int]:
+        """Reads a call's tokens one by one, so that no result depends on how many came. Returns those up to a stop."""
+        p, request = self.params, self.request
+        for step, token in enumerate(tokens):
+            if token == NOT_FINITE:
+                self.end("error", "the model's logits were not finite; its weights may be damaged")
+                return tokens[:step]
+            if p.logprobs is not None:
+                self._add_logprobs(token, samples, (step, column))
+            count, is_stop = self.generated + step + 1, token in request.prepared.stop_ids
+            stop = None
+            if p.detokenize and (not is_stop or p.include_stop_str_in_output):
+                stop = self._detokenizer.add(token, may_stop=count > p.min_tokens)
+            if stop is not None:
+                self.end("stop", stop)
+            elif is_stop:
+                self.end("stop", None if token == request.frontend.main_end_id and not p.ignore_eos else token)
+            elif self.prompt_len + count == self.max_len:
+                self.end("length")
+            if self.finish_reason:
+                return tokens[: step + 1]
+        return tokens
+
+    def end(self, reason: FinishReason, detail: str | int | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, detail
+        self._detokenizer.finish()
+        self.request.unfinished -= 1
+
+    def _add_logprobs(self, token: int, samples: Samples, at: tuple[int, int]) -> None:
+        def entry(token: int, logprob: float, rank: int) -> Logprob:
+            piece = self.request.frontend.tokenizer.piece_bytes(token)
+            return Logprob(logprob, rank, piece.decode(errors="replace") if self.params.detokenize else None)
+
+        entries = {token: entry(token, float(samples.logprob[at]), int(samples.rank[at]))}
+        top = zip(samples.top_ids[at].tolist(), samples.top_logprobs[at].tolist(), strict=True)
+        for rank, (other, logprob) in enumerate(list(top)[: self.params.logprobs], start=1):
+            if other != token and math.isfinite(logprob):
+                entries[other] = entry(other, logprob, rank)
+        self._logprobs.append(entries)
+        self._total_logprob += entries[token].logprob
+
+    def has_news(self) -> bool:
+        return (self.generated, self.finish_reason) != self._sent[1:]
+
+    def output(self, delta: bool) -> CompletionOutput:
+        text, since, wanted = self._detokenizer.settled(), _Sent(), self.params.logprobs is not None
+        if delta:
+            since, self._sent = self._sent, _Sent(len(text), self.generated, self.finish_reason)
+        return CompletionOutput(
+            index=self.index,
+            text=text[since.characters :],
+            token_ids=self.tokens[self.prompt_len + since.tokens :],
+            cumulative_logprob=self._total_logprob if wanted else None,
+            logprobs=self._logprobs[since.tokens :] if wanted else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+        )

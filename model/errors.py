@@ -1,0 +1,41 @@
+"""The errors that bad input raises. Each message names the cause and the fix."""
+
+import pydantic
+
+
+class HeadraceError(ValueError):
+    """The base of every error that headrace raises for bad input."""
+
+
+class CheckpointError(HeadraceError):
+    """A model's files are missing or damaged, or describe something that headrace doesn't implement."""
+
+
+class OptionError(HeadraceError):
+    """A setting is unknown, out of range or in conflict with another."""
+
+
+class RequestError(HeadraceError):
+    """A prompt or conversation can't be run."""
+
+
+class NotEnoughMemoryError(HeadraceError):
+    """The weights or the cache don't fit on the device."""
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """`value` as a message can quote it."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def explain(error: pydantic.ValidationError) -> str:
+    """The first problem that pydantic found, on one line."""
+    problem = error.errors()[0]
+    name = ".".join(str(part) for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return f"{name} is missing"
+    if not name:
+        return message
+    return f"{name}={brief(problem['input'])}: {message[0].lower()}{message[1:]}"

@@ -1,0 +1,70 @@
+"""4-bit weights in memory: the packed layout, rounding to it, and unpacking from it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+GROUP_SIZES = (128, 64, 32)
+
+# A packed matrix is padded to whole tiles. In a tile, nibble j of word i holds input j * QUARTER + i, so a shift and
+# a mask turn a run of words into a run of inputs and no value has to move between a GPU's threads.
+TILE_OUT, TILE_IN = 64, 256
+QUARTER = TILE_IN // 4
+
+
+class Int4Weight(struct.PyTreeNode):
+    """An [out, in] matrix of (q - zero) * scale, with q in 0..15. Each group of inputs has its own zero and scale."""
+
+    packed: jax.Array  # uint16 [padded out, padded in / 4]
+    scales: jax.Array  # [padded in / group, padded out], in the activations' dtype; 0 in the padding
+    zeros: jax.Array  # like scales; whole numbers
+    shape: tuple[int, int] = struct.field(pytree_node=False)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.scales.dtype
+
+    @property
+    def group_size(self) -> int:
+        return self.packed.shape[1] * 4 // self.scales.shape[0]
+
+
+def pack(q: jax.Array, scales: jax.Array, zeros: jax.Array) -> Int4Weight:
+    """q: [out, in], in 0..15. scales, zeros: [out, in / group]."""
+    outputs, inputs = q.shape
+    group = inputs // scales.shape[1]
+    more_out, more_in = -outputs % TILE_OUT, -inputs % TILE_IN
+    tiles = jnp.pad(q.astype(jnp.uint16), ((0, more_out), (0, more_in))).reshape(outputs + more_out, -1, 4, QUARTER)
+    words = tiles[:, :, 0] | tiles[:, :, 1] << 4 | tiles[:, :, 2] << 8 | tiles[:, :, 3] << 12
+    padding = ((0, more_in // group), (0, more_out))
+    return Int4Weight(
+        packed=words.reshape(len(words), -1),
+        scales=jnp.pad(scales.T, padding),
+        zeros=jnp.pad(zeros.T.astype(scales.dtype), padding),
+        shape=(outputs, inputs),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="group_size")
+def quantize(weight: jax.Array, group_size: int) -> Int4Weight:
+    """Rounds weight: [out, in] to the nearest of 16 even steps that span each group's range and hold 0 exactly."""
+    groups = weight.astype(jnp.float32).reshape(len(weight), -1, group_size)
+    low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
+    # The weights are rounded against the scale as it is stored. A cast and its inverse would be optimised away.
+    info = jnp.finfo(weight.dtype)
+    scales = jax.lax.reduce_precision((high - low) / 15, info.nexp, info.nmant)
+    step = jnp.where(scales > 0, scales, 1)
+    zeros = jnp.clip(jnp.round(-low / step), 0, 15)
+    q = jnp.clip(jnp.round(groups / step[..., None]) + zeros[..., None], 0, 15)
+    return pack(q.reshape(weight.shape), scales.astype(weight.dtype), zeros)
+
+
+def dequantize(weight: Int4Weight) -> jax.Array:
+    """Returns the [out, in] matrix, in the scales' dtype."""
+    rows, dtype = len(weight.packed), weight.dtype
+    shifts = jnp.arange(0, 16, 4, dtype=jnp.uint16)[:, None]
+    q = (weight.packed.reshape(rows, -1, 1, QUARTER) >> shifts & 15).reshape(rows, -1, weight.group_size)
+    dense = (q.astype(dtype) - weight.zeros.T[..., None]) * weight.scales.T[..., None]
+    return dense.reshape(rows, -1)[: weight.shape[0], : weight.shape[1]]

@@ -1,0 +1,15 @@
+"""The hot operations. Each has one contract, a plain JAX version that is the reference, and maybe a Pallas version."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Which version of each operation a step is compiled with."""
+
+    gpu: bool = False  # the plain versions take few large bites on a GPU, and cache-sized ones on a CPU
+    pallas: frozenset[str] = frozenset()  # the Pallas kernels in use, by their names in `select.KERNELS`
+    interpret: bool = False  # run those in the interpreter, with race detection
+
+
+XLA = Kernels()

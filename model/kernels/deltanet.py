@@ -1,0 +1,152 @@
+"""The Gated DeltaNet token mixer: a short causal convolution, then the gated delta rule in float32.
+
+For each token, a head's state S [value, key] decays, is corrected towards giving v for k, and is read with q:
+
+    S = exp(g) S;    S = S + beta (v - S k) k^T;    out = S q
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..cache import NO_SLOT, Batch, RecurrentState, read, write
+from ..config import DeltaNetConfig
+from . import Kernels
+from .linear import contract
+
+
+def rows_at_once(kernels: Kernels) -> int:
+    """The states that the plain version of a decode step holds in scratch memory."""
+    return 32 if kernels.gpu else 1
+
+
+def mix(
+    pool: RecurrentState,
+    qkv: jax.Array,
+    log_decay: jax.Array,
+    beta: jax.Array,
+    taps: jax.Array,
+    batch: Batch,
+    config: DeltaNetConfig,
+    kernels: Kernels,
+    block_size: int,
+) -> tuple[RecurrentState, jax.Array]:
+    """qkv: [rows, channels]. log_decay, beta: [rows, heads]. taps: [taps, channels]. Returns [rows, heads, value]."""
+    rows, most = len(qkv), min(len(qkv), len(pool.state))
+    slots = jnp.where(jnp.arange(most) < batch.decodes, batch.slots[:most], NO_SLOT)
+    inputs = jnp.concatenate([read(pool.window, slots, qkv.dtype), qkv[:most, None]], axis=1)
+    q, k, v = _split_heads((inputs * taps).sum(axis=1), config)
+    state, out = delta_step(pool.state, slots, q, k, v, jnp.exp(log_decay[:most]), beta[:most], kernels)
+    pool = RecurrentState(state, write(pool.window, slots, inputs[:, 1:]))
+    if (blocks := batch.blocks) is None:
+        return pool, jnp.pad(out, ((0, rows - most), (0, 0), (0, 0)))
+
+    def block(i: jax.Array, carry: tuple[RecurrentState, jax.Array]) -> tuple[RecurrentState, jax.Array]:
+        pool, out = carry
+        start, length, source = blocks.starts[i], blocks.lengths[i], blocks.sources[i]
+        live, index = jnp.arange(block_size) < length, start + jnp.arange(block_size)
+        # The rows past the block's end are another sequence's. With g and beta at 0 they leave the state alone.
+        x, g, b = (jnp.where(live[:, None], read(a, index, a.dtype), 0) for a in (qkv, log_decay, beta))
+        inputs = jnp.concatenate([jnp.where(source == NO_SLOT, 0, read(pool.window, source, x.dtype)), x])
+        q, k, v = _split_heads(sum(inputs[j : j + block_size] * taps[j] for j in range(len(taps))), config)
+        state = jnp.where(source == NO_SLOT, 0, read(pool.state, source, jnp.float32))
+        state, result = delta_chunk(state, q, k, v, g, b)
+        window = lax.dynamic_slice_in_dim(inputs, length, len(taps) - 1)
+        slot = batch.slots[start]
+        pool = RecurrentState(write(pool.state, slot, state), write(pool.window, slot, window))
+        return pool, write(out, jnp.where(live, index, -1), result)
+
+    return lax.fori_loop(0, blocks.count, block, (pool, jnp.pad(out, ((0, rows - most), (0, 0), (0, 0)))))
+
+
+def _split_heads(convolved: jax.Array, config: DeltaNetConfig) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """convolved: float32 [rows, channels]. Returns q, k and v, each [rows, value heads, dim]."""
+    key_width = config.key_heads * config.key_dim
+    q, k, v = jnp.split(jax.nn.silu(convolved), [key_width, 2 * key_width], axis=-1)
+
+    def unit(x: jax.Array) -> jax.Array:
+        x = x.reshape(len(x), config.key_heads, -1)
+        x *= lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+        return jnp.repeat(x, config.value_heads // config.key_heads, axis=1)
+
+    return unit(q) * config.key_dim**-0.5, unit(k), v.reshape(len(v), config.value_heads, -1)
+
+
+def delta_step(
+    pool: jax.Array,
+    slots: jax.Array,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    decay: jax.Array,
+    beta: jax.Array,
+    kernels: Kernels,
+) -> tuple[jax.Array, jax.Array]:
+    """One token for each row, in place. A row with NO_SLOT changes nothing and gives zeros.
+
+    pool: [slots, heads, value, key]. slots: [rows]. q, k: [rows, heads, key]. v: [rows, heads, value].
+    decay, beta: [rows, heads]. All are float32 but `slots`. Returns the pool and [rows, heads, value].
+    """
+    if "delta_step" in kernels.pallas:
+        from .delta_step import delta_step as pallas_delta_step
+
+        return pallas_delta_step(pool, slots, q, k, v, decay, beta, interpret=kernels.interpret)
+
+    n = min(rows_at_once(kernels), len(slots))
+
+    def group(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        pool, out = carry
+        rows = i * n + jnp.arange(n)
+        slot = jnp.where(rows < len(slots), read(slots, rows, jnp.int32), NO_SLOT)
+        query, key, value, fade, rate = (read(a, rows, jnp.float32) for a in (q, k, v, decay, beta))
+        state = read(pool, slot, jnp.float32) * fade[..., None, None]
+        correction = (value - (state * key[:, :, None]).sum(-1)) * rate[..., None]
+        pool = write(pool, slot, state + correction[..., None] * key[:, :, None])
+        # Read back from the new pool: an output that used the old one would make XLA keep a copy of it.
+        result = (read(pool, slot, jnp.float32) * query[:, :, None]).sum(-1)
+        return pool, write(out, jnp.where(slot == NO_SLOT, -1, rows), result)
+
+    end = jnp.max(jnp.where(slots == NO_SLOT, 0, jnp.arange(len(slots)) + 1))
+    return lax.fori_loop(0, -(-end // n), group, (pool, jnp.zeros_like(v)))
+
+
+def delta_chunk(
+    state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, log_decay: jax.Array, beta: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The rule over consecutive tokens at once, as matrix products.
+
+    state: [heads, value, key]. q, k, v: [tokens, heads, dim]. log_decay, beta: [tokens, heads].
+    Each token's correction depends on those before it, so together they solve a triangular system.
+    """
+    q, k, v, beta = (a.swapaxes(0, 1) for a in (q, k, v, beta[..., None]))
+    total = jnp.cumsum(log_decay, axis=0).T[..., None]  # [heads, tokens, 1]
+    # The decay from token s to a later token t. Masked before the exp, which would overflow for s > t.
+    between = jnp.exp(jnp.where(np.tri(len(log_decay), dtype=bool), total - total.mT, -jnp.inf))
+    coupling = beta * between * contract("htk,hsk->hts", k, k)
+    surprise = beta * (v - jnp.exp(total) * contract("htk,hvk->htv", k, state))
+    corrections = contract("hts,hsv->htv", _invert_unit_lower(coupling), surprise)
+
+    out = jnp.exp(total) * contract("htk,hvk->htv", q, state)
+    out += contract("hts,hsv->htv", between * contract("htk,hsk->hts", q, k), corrections)
+    state = state * jnp.exp(total[:, -1:]) + contract("htv,htk->hvk", corrections * between[:, -1, :, None], k)
+    return state, out.swapaxes(0, 1)
+
+
+def _invert_unit_lower(matrix: jax.Array) -> jax.Array:
+    """Inverts I + the strict lower triangle of matrix: [heads, n, n], by merging diagonal blocks that double in size.
+
+    The shorter product (I - A)(I + A^2)(I + A^4)... cancels catastrophically when a prompt repeats a token.
+    """
+    n = matrix.shape[-1]
+    row, column = np.indices((n, n))
+
+    def corner(size: int) -> jax.Array:
+        """The lower left quarter of each diagonal block of twice this size."""
+        return jnp.where((row // size == column // size + 1) & (row // size % 2 == 1), matrix, 0)
+
+    inverse, size = jnp.eye(n, dtype=jnp.float32) - corner(1), 2
+    while size < n:
+        inverse -= contract("hab,hbc->hac", inverse, contract("hab,hbc->hac", corner(size), inverse))
+        size *= 2
+    return inverse

@@ -1,0 +1,27 @@
+"""The product of activations with a dense or int4 matrix."""
+
+import jax
+import jax.numpy as jnp
+
+from ..int4 import Int4Weight, dequantize
+from . import Kernels
+
+
+def matmul(x: jax.Array, weight: jax.Array | Int4Weight, kernels: Kernels) -> jax.Array:
+    """x: [rows, in] times weight: [out, in], of one dtype. Returns float32 [rows, out]."""
+    if isinstance(weight, Int4Weight):
+        if "int4_matmul" in kernels.pallas:
+            from .int4_matmul import int4_matmul
+
+            return int4_matmul(x, weight, interpret=kernels.interpret)
+        weight = dequantize(weight)
+    rows = len(x)
+    if rows == 1 and x.dtype == jnp.bfloat16 and not kernels.gpu:
+        x = jnp.pad(x, ((0, 1), (0, 0)))  # on a CPU, JAX 0.10 widens the whole matrix for a single row
+    return contract("ri,oi->ro", x, weight)[:rows]
+
+
+def contract(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """An einsum that sums in float32, and that doesn't let a GPU round float32 inputs to TF32."""
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=jnp.float32)

@@ -1,0 +1,103 @@
+"""Decides which Pallas kernels a model runs on a device, and checks each against its reference before trusting it."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import int4
+from ..cache import NO_SLOT
+from ..config import ModelConfig
+from ..errors import OptionError
+from ..params import WeightFormat
+from . import Kernels, deltanet
+from .linear import matmul
+
+log = logging.getLogger("headrace")
+
+_OLDEST_JAX = (0, 11, 2)
+
+
+class Kernel(NamedTuple):
+    wanted: Callable[[ModelConfig, WeightFormat], bool]  # the model has this operation
+    obstacle: Callable[[ModelConfig, WeightFormat], str | None]  # why the kernel can't run it
+    example: Callable[[ModelConfig, Kernels], Any]  # runs the operation on fixed inputs
+
+
+def _int4_example(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:
+    rng, results = np.random.default_rng(0), []
+    for rows, group in ((3, 128), (136, 32)):
+        weight = int4.quantize(jnp.asarray(rng.normal(size=(128, 1280)), jnp.bfloat16), group)
+        x = jnp.asarray(rng.normal(size=(rows, 1280)), jnp.bfloat16)
+        results.append(jax.jit(matmul, static_argnums=2)(x, weight, kernels))
+    return results
+
+
+def _delta_example(config: ModelConfig, kernels: Kernels) -> tuple[jax.Array, jax.Array]:
+    d, rng = config.deltanet, np.random.default_rng(0)
+    assert d is not None
+    shapes = ((d.value_dim, d.key_dim), (d.key_dim,), (d.key_dim,), (d.value_dim,), (), ())
+    pool, *inputs = (rng.normal(size=(3, 2, *shape)).astype(np.float32) for shape in shapes)
+    slots = np.array([2, NO_SLOT, 0], np.int32)
+    return jax.jit(deltanet.delta_step, static_argnums=7)(pool, slots, *inputs, kernels)
+
+
+def _delta_obstacle(config: ModelConfig, form: WeightFormat) -> str | None:
+    d = config.deltanet
+    assert d is not None
+    return None if d.value_dim % 64 == 0 and d.key_dim in (64, 128) else "it needs head sizes of 64 or 128"
+
+
+KERNELS = {
+    "int4_matmul": Kernel(
+        wanted=lambda config, form: form.int4,
+        obstacle=lambda config, form: None if form.dtype == jnp.bfloat16 else "it needs dtype bfloat16",
+        example=_int4_example,
+    ),
+    "delta_step": Kernel(
+        wanted=lambda config, form: config.deltanet is not None, obstacle=_delta_obstacle, example=_delta_example
+    ),
+}
+
+
+def select_kernels(choice: str, device: Any, config: ModelConfig, form: WeightFormat) -> Kernels:
+    """`choice` is the `kernels` option. A kernel that can't run is an error under "pallas", else one warning."""
+    gpu = device.platform != "cpu"
+    if choice == "xla" or (choice == "auto" and not gpu):
+        return Kernels(gpu)
+    platform = _platform_obstacle(device)
+    obstacles = {
+        name: platform or kernel.obstacle(config, form) or check(name, config)
+        for name, kernel in KERNELS.items()
+        if kernel.wanted(config, form)
+    }
+    problems = "; ".join(f"{name} can't run: {why}" for name, why in obstacles.items() if why)
+    if choice == "pallas" and (platform or problems):
+        raise OptionError(f"kernels='pallas' is not possible here ({platform or problems}); use kernels='auto'")
+    if problems:
+        log.warning("Using slower XLA code where a Pallas kernel is missing (%s)", problems)
+    return Kernels(gpu, frozenset(name for name, why in obstacles.items() if not why))
+
+
+def _platform_obstacle(device: Any) -> str | None:
+    if getattr(device, "compute_capability", None) != "9.0":
+        return f"the kernels need a Hopper GPU, and this is {device.device_kind}"
+    if jax.__version_info__[:3] < _OLDEST_JAX:
+        return f"the kernels need JAX 0.11.2 and so Python 3.12 or newer, and this is JAX {jax.__version__}"
+    return None
+
+
+def check(name: str, config: ModelConfig, *, interpret: bool = False) -> str | None:
+    """Runs a kernel and its reference on the default device. Returns what went wrong, if anything."""
+    example = KERNELS[name].example
+    try:
+        results = jax.device_get(example(config, Kernels(True, frozenset([name]), interpret)))
+    except Exception as error:  # a new JAX or driver can fail in any way
+        return f"it failed with {type(error).__name__}: {str(error).strip().splitlines()[:1]}"
+    for got, expected in zip(results, jax.device_get(example(config, Kernels(True))), strict=True):
+        if not np.linalg.norm(got - expected) <= 5e-3 * np.linalg.norm(expected):  # a rounding to bfloat16 is 2e-3
+            return "its results differ from the reference's"
+    return None

@@ -1,0 +1,173 @@
+"""The parameter tree. One description of it yields its shapes, its loading and its random weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from . import int4
+from .config import ModelConfig
+from .errors import OptionError
+from .int4 import Int4Weight
+
+
+class Linear(struct.PyTreeNode):
+    weight: jax.Array | Int4Weight  # [out, in]
+    bias: jax.Array | None = None  # [out]
+
+
+class Attention(struct.PyTreeNode):
+    qkv: Linear
+    out: Linear
+    q_norm: jax.Array | None
+    k_norm: jax.Array | None
+
+
+class DeltaNet(struct.PyTreeNode):
+    qkvz: Linear
+    gates: Linear  # b, then a. Never int4: it is tiny, and its errors would compound in the state
+    conv: jax.Array  # [channels, 1, taps]
+    a_log: jax.Array
+    dt_bias: jax.Array
+    norm: jax.Array
+    out: Linear
+
+
+class Layer(struct.PyTreeNode):
+    mixer_norm: jax.Array
+    mixer: Attention | DeltaNet
+    mlp_norm: jax.Array
+    gate_up: Linear
+    down: Linear
+
+
+class Params(struct.PyTreeNode):
+    embedding: jax.Array  # [vocab, hidden]
+    layers: tuple[Layer, ...]
+    norm: jax.Array
+    head: jax.Array | None  # [vocab, hidden]; None when the embedding serves as the head
+    config: ModelConfig = struct.field(pytree_node=False)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One array of the tree: the checkpoint's tensors, stacked along their first axis, that it is made of."""
+
+    parts: tuple[tuple[str, tuple[int, ...]], ...]  # name (without the model's prefix) and shape
+    # A projection can be int4 and a matrix can't. A vector is any small array, and is always float32.
+    kind: Literal["projection", "matrix", "vector"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(shape[0] for _, shape in self.parts), *self.parts[0][1][1:])
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How the weights are held on the device."""
+
+    dtype: Any
+    int4: bool = False
+    group_size: int | None = None  # None: for each matrix, the largest that divides its inputs
+
+    def dtype_of(self, spec: Spec) -> Any:
+        return jnp.float32 if spec.kind == "vector" else self.dtype
+
+    def group_of(self, spec: Spec) -> int | None:
+        """None for an array that stays dense."""
+        if not self.int4 or spec.kind != "projection":
+            return None
+        inputs = spec.shape[1]
+        fitting = [size for size in int4.GROUP_SIZES if inputs % size == 0]
+        if not fitting:
+            raise OptionError(f"int4 needs a multiple of 32 inputs, and {spec.parts[0][0]} has {inputs}; run it dense")
+        if self.group_size not in (None, *fitting):
+            raise OptionError(
+                f"group_size={self.group_size} does not divide the {inputs} inputs of {spec.parts[0][0]}; "
+                f"use {fitting[0]}, or leave it unset"
+            )
+        return self.group_size or fitting[0]
+
+
+def describe(config: ModelConfig) -> Params:
+    """The parameter tree with a `Spec` in the place of each array."""
+    table = (config.vocab_size, config.hidden_size)
+    return Params(
+        embedding=_spec("embed_tokens.weight", table, "matrix"),
+        layers=tuple(_describe_layer(config, i) for i in range(len(config.mixers))),
+        norm=_spec("norm.weight", (config.hidden_size,)),
+        head=None if config.tied_head else _spec("lm_head.weight", table, "matrix"),
+        config=config,
+    )
+
+
+def specs(config: ModelConfig) -> list[Spec]:
+    return jax.tree.leaves(describe(config))
+
+
+def _spec(name: str, shape: tuple[int, ...], kind: Any = "vector") -> Any:
+    return Spec(((name, shape),), kind)
+
+
+def _linear(scope: str, inputs: int, outputs: dict[str, int], bias: bool = False, kind: Any = "projection") -> Linear:
+    """Projections that share an input become one, so that they take one pass."""
+    weight: Any = Spec(tuple((f"{scope}.{name}.weight", (size, inputs)) for name, size in outputs.items()), kind)
+    biases: Any = Spec(tuple((f"{scope}.{name}.bias", (size,)) for name, size in outputs.items()), "vector")
+    return Linear(weight, biases if bias else None)
+
+
+def _describe_layer(config: ModelConfig, index: int) -> Layer:
+    layer, hidden, width = f"layers.{index}", config.hidden_size, config.mlp_width
+    mixer: Attention | DeltaNet
+    if config.mixers[index] == "attention":
+        a, scope = config.attention, f"{layer}.self_attn"
+        mixer = Attention(
+            qkv=_linear(
+                scope, hidden, {"q_proj": a.query_width, "k_proj": a.kv_width, "v_proj": a.kv_width}, a.qkv_bias
+            ),
+            out=_linear(scope, a.heads * a.head_dim, {"o_proj": hidden}, a.out_bias),
+            q_norm=_spec(f"{scope}.q_norm.weight", (a.head_dim,)) if a.qk_norm else None,
+            k_norm=_spec(f"{scope}.k_norm.weight", (a.head_dim,)) if a.qk_norm else None,
+        )
+    else:
+        d, scope = config.deltanet, f"{layer}.linear_attn"
+        assert d is not None
+        mixer = DeltaNet(
+            qkvz=_linear(scope, hidden, {"in_proj_qkv": d.conv_width, "in_proj_z": d.value_width}),
+            gates=_linear(scope, hidden, {"in_proj_b": d.value_heads, "in_proj_a": d.value_heads}, kind="matrix"),
+            conv=_spec(f"{scope}.conv1d.weight", (d.conv_width, 1, d.conv_taps)),
+            a_log=_spec(f"{scope}.A_log", (d.value_heads,)),
+            dt_bias=_spec(f"{scope}.dt_bias", (d.value_heads,)),
+            norm=_spec(f"{scope}.norm.weight", (d.value_dim,)),
+            out=_linear(scope, d.value_width, {"out_proj": hidden}),
+        )
+    return Layer(
+        mixer_norm=_spec(f"{layer}.input_layernorm.weight", (hidden,)),
+        mixer=mixer,
+        mlp_norm=_spec(f"{layer}.post_attention_layernorm.weight", (hidden,)),
+        gate_up=_linear(f"{layer}.mlp", hidden, {"gate_proj": width, "up_proj": width}, config.mlp_bias),
+        down=_linear(f"{layer}.mlp", width, {"down_proj": hidden}, config.mlp_bias),
+    )
+
+
+def build_params(config: ModelConfig, form: WeightFormat, fetch: Callable[[Spec], jax.Array]) -> Params:
+    """Builds the tree one array at a time. `fetch` gives each in full precision, in `form.dtype_of(spec)`."""
+
+    def build(spec: Spec) -> jax.Array | Int4Weight:
+        array, group = fetch(spec), form.group_of(spec)
+        # Waiting lets go of this array's unpacked and host copies before the next is read.
+        return jax.block_until_ready(int4.quantize(array, group) if group else array)
+
+    return jax.tree.map(build, describe(config))
+
+
+def abstract_params(config: ModelConfig, form: WeightFormat) -> Params:
+    return jax.eval_shape(lambda: build_params(config, form, lambda s: jnp.zeros(s.shape, form.dtype_of(s))))
+
+
+def size_in_bytes(tree: object) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(tree))
