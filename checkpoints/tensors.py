@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
+import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,8 +43,13 @@ class TensorFiles:
         self._check()
 
     def read(self, spec: Spec, dtype: Any) -> np.ndarray:
-        parts = [self._read(name).astype(dtype, copy=False) for name, _ in spec.parts]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        # Whole pages of its own: a CPU device takes them over with no copy, and freeing them leaves no hole in the heap.
+        pages = mmap.mmap(-1, math.prod(spec.shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+        array, start = np.frombuffer(pages, dtype).reshape(spec.shape), 0
+        for name, (rows, *_) in spec.parts:
+            array[start : start + rows] = self._read(name)
+            start += rows
+        return array
 
     def _read(self, name: str) -> np.ndarray:
         entry = self._entries[name]

@@ -29,6 +29,12 @@ class Capacity:
     weight_bytes: int
     page_bytes: int
     slot_bytes: int  # of recurrent state
+    streamed_bytes: int  # of the weights, which every step reads: all but an embedding that isn't also the head
+
+    def decode_bytes(self, contexts: list[int]) -> int:
+        """The least that one decode step moves, for rows with these context lengths. State is read and written."""
+        cached = sum(contexts) * self.page_bytes // self.limits.block_size
+        return self.streamed_bytes + cached + 2 * len(contexts) * self.slot_bytes
 
     def __str__(self) -> str:
         limits = self.limits
@@ -87,7 +93,8 @@ def plan_capacity(
 ) -> Capacity:
     block, length = defaults.block_size, context_limit(config, options)
     slots, budget = _step_limits(options, defaults, length)
-    weights = size_in_bytes(abstract_params(config, form))
+    params = abstract_params(config, form)
+    weights = size_in_bytes(params)
     page, slot = _unit_sizes(config, form.dtype, block)
     overhead = weights + working_bytes(config, form, kernels, slots, budget)
 
@@ -123,12 +130,11 @@ def plan_capacity(
         )
 
     if slot:
-        # Each slot gets the pages of a typical sequence. A long context may take more, but unless it was asked for,
-        # not the last quarter of the cache, which would leave room for only one sequence at a time.
-        beside_context = (size - cost(0, length)) // slot
-        if not options.max_model_len:
-            beside_context = max(beside_context, size // 4 // slot)
-        slots = max(min(slots, size // cost(1, min(length, _TYPICAL_TOKENS)), beside_context), 1)
+        # Each slot gets the pages of a typical sequence, but slots that are small may take a fixed share. A long
+        # context cuts into that share only if it was asked for, as it could leave room for one sequence at a time.
+        share = size // (2 if options.max_num_seqs else 4) // slot
+        beside_context = max((size - cost(0, length)) // slot, 0 if options.max_model_len else share)
+        slots = max(min(slots, max(size // cost(1, min(length, _TYPICAL_TOKENS)), share), beside_context), 1)
     pages = slots * -(-length // block)
     pages = min(pages, (size - slots * slot) // page) if page else pages
     slots, fitted = min(slots, pages), min(length, pages * block)
@@ -139,9 +145,8 @@ def plan_capacity(
         log.warning("max_num_seqs is %d, not %d: the cache holds no more", slots, options.max_num_seqs)
     budget = min(budget, slots * -(-fitted // block) * block + block)  # no step could be larger
     steps = min(defaults.decode_steps, block)
-    return Capacity(
-        Limits(slots, pages, block, budget, options.enable_chunked_prefill, steps), fitted, weights, page, slot
-    )
+    limits = Limits(slots, pages, block, budget, options.enable_chunked_prefill, steps)
+    return Capacity(limits, fitted, weights, page, slot, weights - size_in_bytes(params.head))
 
 
 def _step_limits(options: EngineOptions, defaults: Defaults, length: int) -> tuple[int, int]:

@@ -67,7 +67,7 @@ class SentencePieceVocabulary:
     def __init__(self, path: Path, added: Mapping[int, Mapping[str, Any]], settings: Mapping[str, Any]) -> None:
         import sentencepiece
 
-        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+        self._model = model = sentencepiece.SentencePieceProcessor(model_file=str(path))
         own = range(model.get_piece_size())
         controls = {i: model.id_to_piece(i) for i in own if model.is_control(i) or model.is_unknown(i)}
         self._literals = controls | {i: token["content"] for i, token in added.items()}

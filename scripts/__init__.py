@@ -1,0 +1,1 @@
+"""The `headrace` command. Its flags are public; these modules are internal."""

@@ -3,6 +3,9 @@
 For each token, a head's state S [value, key] decays, is corrected towards giving v for k, and is read with q:
 
     S = exp(g) S;    S = S + beta (v - S k) k^T;    out = S q
+
+In the loops here, a turn reads the next turn's state after it has written its own. With the read first, XLA fuses it
+into work that follows the write, and then keeps a copy of the whole pool for it.
 """
 
 import jax
@@ -39,25 +42,33 @@ def mix(
     q, k, v = _split_heads((inputs * taps).sum(axis=1), config)
     state, out = delta_step(pool.state, slots, q, k, v, jnp.exp(log_decay[:most]), beta[:most], kernels)
     pool = RecurrentState(state, write(pool.window, slots, inputs[:, 1:]))
+    out = jnp.pad(out, ((0, rows - most), (0, 0), (0, 0)))
     if (blocks := batch.blocks) is None:
-        return pool, jnp.pad(out, ((0, rows - most), (0, 0), (0, 0)))
+        return pool, out
 
-    def block(i: jax.Array, carry: tuple[RecurrentState, jax.Array]) -> tuple[RecurrentState, jax.Array]:
-        pool, out = carry
-        start, length, source = blocks.starts[i], blocks.lengths[i], blocks.sources[i]
+    def fetch(pool: RecurrentState, i: jax.Array | int) -> RecurrentState:
+        source = read(blocks.sources, jnp.int32(i), jnp.int32)
+        state, window = read(pool.state, source, jnp.float32), read(pool.window, source, qkv.dtype)
+        return RecurrentState(jnp.where(source == NO_SLOT, 0, state), jnp.where(source == NO_SLOT, 0, window))
+
+    Carry = tuple[RecurrentState, RecurrentState, jax.Array]
+
+    def block(i: jax.Array, carry: Carry) -> Carry:
+        pool, before, out = carry
+        start, length = blocks.starts[i], blocks.lengths[i]
         live, index = jnp.arange(block_size) < length, start + jnp.arange(block_size)
         # The rows past the block's end are another sequence's. With g and beta at 0 they leave the state alone.
         x, g, b = (jnp.where(live[:, None], read(a, index, a.dtype), 0) for a in (qkv, log_decay, beta))
-        inputs = jnp.concatenate([jnp.where(source == NO_SLOT, 0, read(pool.window, source, x.dtype)), x])
+        inputs = jnp.concatenate([before.window, x])
         q, k, v = _split_heads(sum(inputs[j : j + block_size] * taps[j] for j in range(len(taps))), config)
-        state = jnp.where(source == NO_SLOT, 0, read(pool.state, source, jnp.float32))
-        state, result = delta_chunk(state, q, k, v, g, b)
+        state, result = delta_chunk(before.state, q, k, v, g, b)
         window = lax.dynamic_slice_in_dim(inputs, length, len(taps) - 1)
         slot = batch.slots[start]
         pool = RecurrentState(write(pool.state, slot, state), write(pool.window, slot, window))
-        return pool, write(out, jnp.where(live, index, -1), result)
+        return pool, fetch(pool, i + 1), write(out, jnp.where(live, index, -1), result)
 
-    return lax.fori_loop(0, blocks.count, block, (pool, jnp.pad(out, ((0, rows - most), (0, 0), (0, 0)))))
+    pool, _, out = lax.fori_loop(0, blocks.count, block, (pool, fetch(pool, 0), out))
+    return pool, out
 
 
 def _split_heads(convolved: jax.Array, config: DeltaNetConfig) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -95,20 +106,23 @@ def delta_step(
 
     n = min(rows_at_once(kernels), len(slots))
 
-    def group(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        pool, out = carry
+    def slots_of(i: jax.Array | int) -> jax.Array:
         rows = i * n + jnp.arange(n)
-        slot = jnp.where(rows < len(slots), read(slots, rows, jnp.int32), NO_SLOT)
+        return jnp.where(rows < len(slots), read(slots, rows, jnp.int32), NO_SLOT)
+
+    def group(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        pool, state, out = carry
+        rows, slot = i * n + jnp.arange(n), slots_of(i)
         query, key, value, fade, rate = (read(a, rows, jnp.float32) for a in (q, k, v, decay, beta))
-        state = read(pool, slot, jnp.float32) * fade[..., None, None]
-        correction = (value - (state * key[:, :, None]).sum(-1)) * rate[..., None]
-        pool = write(pool, slot, state + correction[..., None] * key[:, :, None])
-        # Read back from the new pool: an output that used the old one would make XLA keep a copy of it.
-        result = (read(pool, slot, jnp.float32) * query[:, :, None]).sum(-1)
-        return pool, write(out, jnp.where(slot == NO_SLOT, -1, rows), result)
+        state *= fade[..., None, None]
+        state += ((value - (state * key[:, :, None]).sum(-1)) * rate[..., None])[..., None] * key[:, :, None]
+        pool = write(pool, slot, state)
+        out = write(out, jnp.where(slot == NO_SLOT, -1, rows), (state * query[:, :, None]).sum(-1))
+        return pool, read(pool, slots_of(i + 1), jnp.float32), out
 
     end = jnp.max(jnp.where(slots == NO_SLOT, 0, jnp.arange(len(slots)) + 1))
-    return lax.fori_loop(0, -(-end // n), group, (pool, jnp.zeros_like(v)))
+    pool, _, out = lax.fori_loop(0, -(-end // n), group, (pool, read(pool, slots_of(0), jnp.float32), jnp.zeros_like(v)))
+    return pool, out
 
 
 def delta_chunk(

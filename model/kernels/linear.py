@@ -14,7 +14,9 @@ def matmul(x: jax.Array, weight: jax.Array | Int4Weight, kernels: Kernels) -> ja
             from .int4_matmul import int4_matmul
 
             return int4_matmul(x, weight, interpret=kernels.interpret)
-        weight = dequantize(weight)
+        # Adding a zero that depends on x keeps the unpacking here. Otherwise XLA moves it out of the decode loop, and
+        # holds every matrix unpacked at once.
+        weight = dequantize(weight.replace(packed=weight.packed + (jnp.isnan(x[0, 0]) & jnp.isinf(x[0, 0]))))
     rows = len(x)
     if rows == 1 and x.dtype == jnp.bfloat16 and not kernels.gpu:
         x = jnp.pad(x, ((0, 1), (0, 0)))  # on a CPU, JAX 0.10 widens the whole matrix for a single row

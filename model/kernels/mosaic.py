@@ -16,7 +16,7 @@ def launch(
     """`body(*inputs, *outputs, *scratch)` as a function of the inputs. Each point of the grid is one warpgroup."""
     return plgpu.kernel(
         body,
-        name=name,
+        kernel_name=name,
         out_type=out,
         scratch_types=scratch,
         grid=tuple(grid.values()),

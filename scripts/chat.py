@@ -1,0 +1,55 @@
+"""Answers --prompt or stdin through the model's chat template. With neither, on a terminal, holds a conversation."""
+
+import contextlib
+import sys
+from typing import Any
+
+from absl import flags as absl_flags
+
+from ..engine import RequestError
+from . import console, flags
+
+
+def define(values: flags.Values) -> None:
+    absl_flags.DEFINE_string("system", None, "A system message to put first.", flag_values=values)
+    flags.define_json(values, "chat_template_kwargs", "Variables for the chat template.")
+    console.define(values)
+
+
+def run(values: flags.Values) -> int:
+    text = None if console.interactive(values) else console.read_prompt(values)
+    llm, params = console.start(values)
+    opening = [] if values.system is None else [{"role": "system", "content": values.system}]
+
+    def answer(history: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+        messages = [*history, {"role": "user", "content": text}]
+        prompt = {"messages": messages, "chat_template_kwargs": values.chat_template_kwargs}
+        return [*messages, {"role": "assistant", "content": console.reply(llm, prompt, params, values.output_format)}]
+
+    if text is not None:
+        answer(opening, text)
+        return 0
+
+    print("Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.", file=sys.stderr)
+    history = opening
+    while (text := _ask()) != "/exit":
+        try:
+            history = opening if text == "/clear" else answer(history, text) if text else history
+        except KeyboardInterrupt:
+            print("\n(stopped; this turn is left out of the conversation)", file=sys.stderr)
+        except RequestError as error:
+            print(f"headrace: error: {error} (/clear starts again)", file=sys.stderr)
+    return 0
+
+
+def _ask() -> str:
+    try:
+        if sys.stdout.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 (importing it gives `input` line editing)
+            return input(">>> ").strip()
+        print(">>> ", end="", file=sys.stderr, flush=True)  # stdout is kept for replies
+        return input().strip()
+    except EOFError:
+        print(file=sys.stderr)
+        return "/exit"

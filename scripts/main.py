@@ -1,0 +1,79 @@
+"""Runs a subcommand, and turns bad input into one message and a non-zero exit."""
+
+import importlib
+import importlib.metadata
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "generate": "Continue a text.",
+    "chat": "Answer a message, or hold a conversation.",
+    "batch": "Turn a file of prompts into a file of results.",
+}
+BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+def usage() -> str:
+    listing = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
+    return f"usage: headrace COMMAND [--flag=value ...]\n\n{listing}\n`headrace COMMAND --help` lists its flags."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if name in ("-h", "--help", "help", "--version"):
+        print(importlib.metadata.version("headrace") if name == "--version" else usage())
+        return 0
+    if name not in COMMANDS:
+        print(f"headrace: error: {name!r} is not a command\n{usage()}" if name else usage(), file=sys.stderr)
+        return BAD_INPUT
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
+    try:
+        return _run(name, arguments)
+    except KeyboardInterrupt:
+        print("\nheadrace: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        _abandon_stdout()
+        return PIPE_CLOSED
+    except OSError as error:
+        _abandon_stdout()
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"headrace: error: {where}{error.strerror or error}", file=sys.stderr)
+        return BAD_INPUT
+
+
+def _run(name: str, arguments: Sequence[str]) -> int:
+    from ..engine import HeadraceError  # importing JAX takes a second, which `headrace --help` is spared
+    from ..engine.progress import show_logs
+    from . import flags
+
+    command = importlib.import_module(f".{name}", __package__)
+    values = flags.new_flags()
+    command.define(values)
+    try:
+        flags.parse(values, arguments)
+        if values.help:
+            print(f"headrace {name}: {command.__doc__}\n\n{flags.describe(values)}")
+            return 0
+        show_logs()
+        logging.getLogger("headrace").setLevel(logging.WARNING if values.quiet else logging.INFO)
+        return command.run(values)
+    except HeadraceError as error:
+        print(f"headrace: error: {error}", file=sys.stderr)
+        return BAD_INPUT
+
+
+def _abandon_stdout() -> None:
+    """Python flushes stdout again at exit, which would report the same failure as a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,221 @@
+"""Reading checkpoints: the ways that they are saved, and the ways that they break."""
+
+import dataclasses
+import json
+import math
+import struct
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from safetensors.numpy import save_file
+
+from headrace.checkpoints.checkpoint import open_checkpoint, reference_shape
+from headrace.checkpoints.tensors import TensorFiles
+from headrace.checkpoints.weights import load_params
+from headrace.engine import LLM, CheckpointError
+from headrace.model.families import parse_config
+from headrace.model.params import WeightFormat, specs
+
+
+def tensor_files(folder):
+    checkpoint = open_checkpoint(str(folder))
+    return TensorFiles(checkpoint.source, checkpoint.config)
+
+
+def load(folder):
+    return load_params(tensor_files(folder), WeightFormat(jnp.float32), lambda _: None)
+
+
+def assert_same(a, b):
+    jax.tree.map(np.testing.assert_array_equal, a, b)
+
+
+def shard(folder, tensors):
+    (folder / "model.safetensors").unlink()
+    weight_map = {name: f"model.safetensors-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        save_file({name: tensors[name] for name in tensors if weight_map[name] == file}, folder / file)
+    tiny.write_json(folder / "model.safetensors.index.json", {"weight_map": weight_map})
+
+
+def nest(folder, inner, outer):
+    config = {"model_type": "qwen3_5", "text_config": tiny.CONFIGS["qwen3_5"] | inner}
+    tiny.write_json(folder / "config.json", config | outer)
+
+
+def test_a_multimodal_save_equals_a_text_only_one(tmp_path, checkpoint):
+    folder = tiny.write(tmp_path, "qwen3_5")
+    tensors = {name.replace("model.", "model.language_model."): w for name, w in tiny.load(folder).items()}
+    shard(folder, tensors | {"model.visual.pos_embed.weight": np.ones(3, "f"), "mtp.fc.weight": np.ones(3, "f")})
+    save_file({"stray": np.ones(3, "f")}, folder / "consolidated.safetensors")
+    nest(folder, {}, {})
+    assert_same(load(folder), load(checkpoint("qwen3_5")))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_16_bit_files(tmp_path, dtype):
+    folder = tiny.write(tmp_path, "llama")
+    narrow = {name: w.astype(dtype) for name, w in tiny.load(folder).items()}
+    tiny.save(folder, narrow)
+    got = load(folder)
+    tiny.save(folder, {name: w.astype(np.float32) for name, w in narrow.items()})
+    assert_same(got, load(folder))
+
+
+def test_tied_heads(tmp_path):
+    folder = tiny.write(tmp_path, "qwen3_5")
+    tensors, tied, untied = tiny.load(folder), {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+    nest(folder, tied, tied)
+    np.testing.assert_array_equal(load(folder).head, tensors["lm_head.weight"])  # it differs, so it is used
+    tiny.save(folder, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    assert load(folder).head is None
+
+    del tensors["lm_head.weight"]
+    tiny.save(folder, tensors)
+    for inner, outer in ((untied, tied), ({}, tied), (tied, {})):
+        nest(folder, inner, outer)
+        assert load(folder).head is None
+    nest(folder, tied, untied)
+    with pytest.raises(CheckpointError, match=r"lm_head\.weight, and tie_word_embeddings is false"):
+        load(folder)
+
+
+def edit_tensors(changes):
+    return lambda folder: tiny.save(folder, {n: w for n, w in (tiny.load(folder) | changes).items() if w is not None})
+
+
+def overwrite(name, content):
+    return lambda folder: (folder / name).write_bytes(content)
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def lose_a_shard(folder):
+    shard(folder, tiny.load(folder))
+    (folder / "model.safetensors-00002-of-00002.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate, "model.safetensors is damaged"),
+        (lose_a_shard, "00002-of-00002.safetensors is missing"),
+        (overwrite("model.safetensors", b"version https://git-lfs.github.com/spec/v1"), "model.safetensors is damaged"),
+        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "Only safetensors"),
+        (lambda folder: (folder / "config.json").unlink(), "config.json is missing"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
+        (overwrite("config.json", b'{"model_type": '), "config.json is not valid JSON"),
+        (overwrite("config.json", b"[" * 100_000), "config.json is not valid JSON"),
+        (overwrite("config.json", b"[]"), "JSON object"),
+        (overwrite("generation_config.json", b"\xff\xff"), "generation_config.json"),
+        (overwrite("generation_config.json", b'{"top_p": 7}'), "generation_config.json has top_p=7"),
+        (overwrite("generation_config.json", b'{"eos_token_id": "x"}'), "eos_token_id"),
+        (overwrite("tokenizer_config.json", b'{"chat_template": 3}'), "chat_template"),
+        (overwrite("model.safetensors.index.json", b'{"weight_map": {"a": "../x.safetensors"}}'), "beside it"),
+        (edit_tensors({"model.norm.weight": None}), "lacks the tensor norm.weight"),
+        (edit_tensors({"model.norm.bias": np.ones(64, "f")}), "unknown tensor 'model.norm.bias'"),
+        (edit_tensors({"model.norm.weight": np.ones(65, "f")}), r"model.norm.weight .* \[65\] .* \[64\]"),
+        (edit_tensors({"model.norm.weight": np.ones(64, "b")}), "is I8"),
+        (edit_tensors({"model.language_model.norm.weight": np.ones(64, "f")}), "is also in"),
+    ],
+)
+def test_damage_is_named(tmp_path, damage, message):
+    damage(tiny.write(tmp_path, "qwen3"))
+    with pytest.raises(CheckpointError, match=message):
+        LLM(tmp_path)
+
+
+def test_names_that_are_no_model(tmp_path):
+    (tmp_path / "m.gguf").touch()
+    for name, message in ((tmp_path / "x", "no folder"), (tmp_path / "m.gguf", "GGUF"), ("a b", "no folder or Hub")):
+        with pytest.raises(CheckpointError, match=message):
+            LLM(name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS["llama"], indent=1), encoding, newline="\r\n")
+    assert open_checkpoint(str(tmp_path)).config == parse_config(tiny.CONFIGS["llama"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"type": "yarn"}}, "needs factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"layer_types": ["mamba", "mamba"]}, "mamba"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(changes, message):
+    with pytest.raises(CheckpointError, match=message):
+        parse_config(tiny.CONFIGS["llama"] | changes)
+
+
+def write_zeros(path, tensors):
+    """A safetensors file that takes no disk space. `tensors` maps names to their dtype and shape."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor["shape"]) * {"BF16": 2, "F32": 4}[tensor["dtype"]]
+        header[name] = tensor | {"data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        file.truncate(8 + len(encoded) + end)
+    return end
+
+
+def test_all_738_tensors_of_the_reference_model(tmp_path, qwen_files):
+    tensors = json.loads((qwen_files / "Qwen3.5-4B.tensors.derived.json").read_text())
+    (tmp_path / "config.json").symlink_to(qwen_files / "Qwen3.5-4B.json")
+    assert (len(tensors), write_zeros(tmp_path / "model.safetensors", tensors)) == (738, 9_319_737_856)
+    files = tensor_files(tmp_path)
+    assert files.config == reference_shape().config
+    assert sum(len(spec.parts) for spec in specs(files.config)) == 426
+    assert sum(files.read(spec, WeightFormat(jnp.bfloat16).dtype_of(spec)).size for spec in specs(files.config)[1:]) == (
+        4_205_751_296 - 248_320 * 2560
+    )
+    assert open_checkpoint(str(tmp_path)).end_ids == {248_044}
+
+
+def test_other_qwen_configs(qwen_files):
+    read = lambda name: parse_config(json.loads((qwen_files / f"{name}.json").read_text()))  # noqa: E731
+    count = lambda name: round(sum(math.prod(spec.shape) for spec in specs(read(name))) / 1e9, 1)  # noqa: E731
+    sizes = {"Qwen2.5-0.5B-Instruct": 0.5, "Qwen3-0.6B": 0.6, "Qwen3-4B": 4.0, "Qwen3.5-0.8B": 0.8, "Qwen3.5-9B": 9.0}
+    assert {name: count(name) for name in sizes} == sizes
+    assert read("Qwen2.5-0.5B-Instruct").sliding_window is None
+    assert dataclasses.astuple(read("Qwen3.5-2B").deltanet) == (16, 16, 128, 128, 4)
+    with pytest.raises(CheckpointError, match="qwen3_5_moe"):
+        read("Qwen3.5-35B-A3B")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_holds_no_second_copy(tmp_path):
+    config = tiny.CONFIGS["qwen3"] | {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 48}
+    tiny.write_json(tmp_path / "config.json", config)
+    tensors = {name: {"dtype": "BF16", "shape": shape} for name, shape in tiny.shapes(config).items()}
+    size = write_zeros(tmp_path / "model.safetensors", tensors)
+    script = """
+import re, sys, jax.numpy as jnp
+from headrace.checkpoints import checkpoint, tensors, weights
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+opened, _, before = checkpoint.open_checkpoint(sys.argv[1]), jnp.zeros(1), peak()
+weights.load_params(tensors.TensorFiles(opened.source, opened.config), weights.WeightFormat(jnp.bfloat16), id)
+print(peak() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script, tmp_path])) < 1.25 * size

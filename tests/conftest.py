@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Tests keep their compiled programs apart from the user's, and share a GPU between workers.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "jax-cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("oracle", "parity")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a family's tiny random checkpoint. Tests must not change it."""
+    import tiny
+
+    made = {}
+
+    def get(family):
+        if family not in made:
+            made[family] = tiny.write(tmp_path_factory.mktemp(family), family)
+        return made[family]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def _hybrid(checkpoint):
+    import tiny
+
+    return tiny.engine(checkpoint("qwen3_5"))
+
+
+@pytest.fixture
+def llm(_hybrid):
+    """One engine for many tests. Each must leave it idle."""
+    yield _hybrid
+    stats = _hybrid.stats()
+    assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
+    assert not _hybrid.has_unfinished_requests()
+
+
+@pytest.fixture(scope="session")
+def qwen_files():
+    """A folder with the configs, chat templates and tensor list of Qwen's releases, which are not ours to commit."""
+    folder = Path(os.environ.get("HEADRACE_QWEN_FILES") or Path(__file__).parents[2] / "shared" / "configs")
+    if not folder.is_dir():
+        pytest.skip("HEADRACE_QWEN_FILES names no folder")
+    return folder

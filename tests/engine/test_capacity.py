@@ -1,0 +1,141 @@
+"""How memory is shared out, and how much of it a step takes."""
+
+import concurrent.futures
+import dataclasses
+import logging
+
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import pytest
+import tiny
+from hypothesis import given, settings
+
+from headrace.engine import CheckpointError, NotEnoughMemoryError, OptionError, device
+from headrace.engine.capacity import choose_format, plan_capacity, working_bytes
+from headrace.engine.device import CPU_DEFAULTS, GPU_DEFAULTS, Memory
+from headrace.engine.options import EngineOptions
+from headrace.engine.runner import Programs, Shape
+from headrace.model.families import REFERENCE_SETTINGS, parse_config
+from headrace.model.kernels import Kernels
+from headrace.model.params import WeightFormat, abstract_params, size_in_bytes
+from headrace.sched import Limits
+
+REFERENCE, TINY = parse_config(REFERENCE_SETTINGS), parse_config(tiny.CONFIGS["qwen3_5"])
+BF16, GB = WeightFormat(jnp.bfloat16), 10**9
+
+
+def plan(memory, config=REFERENCE, gpu=True, **options):
+    defaults = GPU_DEFAULTS if gpu else CPU_DEFAULTS
+    return plan_capacity(config, BF16, Kernels(gpu), EngineOptions(**options), defaults, Memory(memory, memory))
+
+
+def test_the_reference_model_on_a_large_card(caplog):
+    capacity = plan(76 * GB)
+    assert (capacity.page_bytes, capacity.slot_bytes) == (64 * 32_768, 51_511_296)
+    assert (capacity.max_len, capacity.limits.slots, capacity.limits.token_budget) == (262_144, 256, 8192)
+    assert round(capacity.decode_bytes([0]) / GB, 2) == 8.52
+    assert len(Programs(abstract_params(TINY, BF16), capacity.limits, capacity.max_len, Kernels()).shapes()) <= 20
+    assert not caplog.records
+
+
+def test_a_context_that_does_not_fit_is_shortened_and_said(caplog):
+    with caplog.at_level(logging.WARNING):
+        capacity = plan(16 * GB)
+    assert 20_000 < capacity.max_len == capacity.limits.pages * 64 < 262_144
+    assert capacity.limits.slots > 8
+    assert f"max_model_len is {capacity.max_len}, the longest that fits" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("memory", "options", "message"),
+    [
+        (8 * GB, {}, "8.41 GB of weights.*int4"),
+        (16 * GB, {"max_model_len": 262_144}, "a lower max_model_len"),
+        (76 * GB, {"kv_cache_memory_bytes": 1000}, "can't hold one sequence"),
+        (76 * GB, {"kv_cache_memory_bytes": 100 * GB}, "a lower kv_cache_memory_bytes"),
+    ],
+)
+def test_too_little_memory(memory, options, message):
+    with pytest.raises(NotEnoughMemoryError, match=message):
+        plan(memory, **options)
+
+
+@settings(max_examples=60)
+@given(
+    st.booleans(),
+    st.fixed_dictionaries(
+        {"enable_chunked_prefill": st.booleans()},
+        optional={
+            "max_model_len": st.integers(2, 4096),
+            "max_num_seqs": st.integers(1, 300),
+            "max_num_batched_tokens": st.integers(1, 5000),
+            "kv_cache_memory_bytes": st.integers(1, 3_000_000),
+        },
+    ),
+)
+def test_any_options_are_honoured_or_refused(gpu, options):
+    try:
+        capacity = plan(4 * GB, TINY, gpu, **options)
+    except (OptionError, NotEnoughMemoryError):
+        return
+    limits = capacity.limits
+    assert capacity.max_len == options.get("max_model_len", capacity.max_len) <= limits.pages * limits.block_size
+    assert 1 <= limits.slots <= options.get("max_num_seqs", 256)
+    least = limits.slots - 1 + limits.block_size if limits.chunked_prefill else max(capacity.max_len, limits.slots)
+    assert least <= limits.token_budget <= options.get("max_num_batched_tokens", 8192)
+    size = limits.pages * capacity.page_bytes + limits.slots * capacity.slot_bytes
+    assert size <= options.get("kv_cache_memory_bytes", 4 * GB)
+
+
+def test_a_wobble_in_a_cpus_free_memory_keeps_the_shapes():
+    assert plan(14_000_000_000, gpu=False).limits == plan(14_050_000_000, gpu=False).limits
+
+
+def test_auto_dtype():
+    choose = lambda gpu, size: choose_format(REFERENCE, EngineOptions(), gpu, Memory(size, size)).dtype  # noqa: E731
+    assert [choose(True, 76 * GB), choose(False, 76 * GB), choose(False, 20 * GB)] == [jnp.bfloat16, jnp.float32, jnp.bfloat16]
+
+
+def test_a_containers_limit_counts(tmp_path):
+    (tmp_path / "memory.stat").write_text("anon 100\nfile 800\n")
+    for limit, room in (("1000\n", 900), ("max\n", float("inf"))):
+        (tmp_path / "memory.max").write_text(limit)
+        assert min(device._container_room(tmp_path)) == room
+
+
+def test_a_sliding_window_is_refused_unless_it_has_no_effect():
+    config = parse_config(tiny.CONFIGS["mistral"] | {"sliding_window": 100})
+    with pytest.raises(CheckpointError, match=r"sliding_window=100.*max_model_len=100"):
+        plan(GB, config, gpu=False)
+    assert plan(GB, config, gpu=False, max_model_len=100).max_len == 100
+
+
+def compile_all(programs, shapes):
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        return [c.memory_analysis() for c in pool.map(lambda lowered: lowered.compile(), map(programs.lower, shapes))]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_no_bucket_copies_a_pool(dtype):
+    """Each pool is made far larger than the scratch memory that a step needs, so a copy of any would show."""
+    config = parse_config(tiny.CONFIGS["qwen3_5"] | {"linear_key_head_dim": 512, "linear_value_head_dim": 512})
+    config = dataclasses.replace(config, deltanet=dataclasses.replace(config.deltanet, key_heads=1, value_heads=1))
+    kernels = Kernels(gpu=jax.default_backend() != "cpu")
+    limits = Limits(slots=4096, pages=100_000, block_size=16, token_budget=64, chunked_prefill=True, decode_steps=4)
+    programs = Programs(abstract_params(config, WeightFormat(dtype)), limits, 4096, kernels)
+    cache = jax.eval_shape(programs.new_cache)
+    shapes = [shape for shape in programs.shapes() if shape.size in range(1, 65)]
+    for shape, memory in zip(shapes, compile_all(programs, shapes), strict=True):
+        assert memory.alias_size_in_bytes >= size_in_bytes(cache), shape
+        assert memory.temp_size_in_bytes < min(map(size_in_bytes, jax.tree.leaves(cache.layers))), shape
+
+
+@pytest.mark.parametrize("form", [BF16, WeightFormat(jnp.float32, int4=True)], ids=["bfloat16", "int4"])
+def test_no_step_holds_a_widened_copy_of_the_weights(form):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 16, "head_dim": 32}
+    config, kernels = parse_config(tiny.CONFIGS["qwen3"] | sizes), Kernels(gpu=jax.default_backend() != "cpu")
+    limits = Limits(slots=2, pages=64, block_size=16, token_budget=32, chunked_prefill=True, decode_steps=4)
+    programs = Programs(abstract_params(config, form), limits, 512, kernels)
+    for memory in compile_all(programs, [Shape("decode", 1), Shape("prefill", 32)]):
+        assert memory.temp_size_in_bytes < working_bytes(config, form, kernels, 2, 32) < 16 * 3 * 1024**2 * 4

@@ -1,0 +1,101 @@
+"""The whole engine against an independent implementation."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import parity
+import pytest
+import tiny
+from oracle import Oracle, round_to_int4
+
+from headrace.engine import device
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llama"])
+def test_every_schedule(checkpoint, family):
+    parity.check_every_schedule(checkpoint(family), Oracle(checkpoint(family)))
+
+
+@pytest.mark.parametrize("family", sorted(tiny.CONFIGS.keys() - {"qwen3_5", "llama"}))
+def test_family(checkpoint, family):
+    parity.check(tiny.engine(checkpoint(family)), Oracle(checkpoint(family)), tiny.prompts(5, 120))
+
+
+def test_chunked_prefill_off(checkpoint):
+    llm = tiny.engine(checkpoint("qwen3_5"), enable_chunked_prefill=False, max_model_len=128)
+    parity.check(llm, Oracle(checkpoint("qwen3_5")), tiny.prompts(3, 5, 126), parity.params(2))
+
+
+def test_a_gpus_block_size_and_bites(checkpoint, monkeypatch):
+    from headrace.engine import startup
+    from headrace.model.kernels import Kernels
+
+    monkeypatch.setattr(device, "CPU_DEFAULTS", device.GPU_DEFAULTS)
+    monkeypatch.setattr(startup, "select_kernels", lambda *_: Kernels(gpu=True))
+    llm = tiny.engine(checkpoint("qwen3_5"), max_model_len=1024)
+    parity.check(llm, Oracle(checkpoint("qwen3_5")), tiny.prompts(129, 130, 600, 60), parity.params(12))
+
+
+def test_long_recurrence_does_not_drift(checkpoint):
+    llm = tiny.engine(checkpoint("qwen3_5"), max_model_len=2048, max_num_seqs=1)
+    parity.check(llm, Oracle(checkpoint("qwen3_5")), tiny.prompts(3), parity.params(2000, temperature=1, seed=0))
+
+
+def test_a_repeated_token(llm, checkpoint):
+    parity.check(llm, Oracle(checkpoint("qwen3_5")), [[7] * 128])
+
+
+def test_nan_in_unused_cache_changes_nothing(checkpoint):
+    llm, prompts = tiny.engine(checkpoint("qwen3_5")), tiny.prompts(1, 5, 19)
+    cache, state = llm._loop.runner._memory
+    poisoned = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), cache.layers)
+    llm._loop.runner._memory = cache.replace(layers=poisoned), state
+    parity.check(llm, Oracle(checkpoint("qwen3_5")), prompts)
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_nan_fails_its_request_alone(tmp_path, quantization):
+    folder = tiny.write(tmp_path, "qwen3_5")
+    tensors = tiny.load(folder)
+    tensors["model.embed_tokens.weight"][300] = np.nan
+    tiny.save(folder, tensors)
+    llm, settings = tiny.engine(folder, quantization=quantization), parity.params()
+    first, good, last = llm.generate([[300, 1], [1, 2, 3], [300]], settings)
+    for bad in (first, last):
+        assert (bad.outputs[0].finish_reason, bad.outputs[0].token_ids) == ("error", [])
+        assert "not finite" in bad.outputs[0].stop_reason
+    alone = llm.generate([1, 2, 3], settings)[0].outputs[0]  # in a slot that held NaN
+    assert good.outputs[0].token_ids == alone.token_ids
+    assert good.outputs[0].cumulative_logprob == pytest.approx(alone.cumulative_logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "group_size"), [("qwen3_5", None), ("llama", 32)])
+def test_int4_equals_the_rounded_dense_model(checkpoint, family, group_size):
+    tensors = tiny.load(checkpoint(family))
+    for name, weight in tensors.items():
+        if "proj" in name and weight.ndim == 2 and not name.endswith(("_a.weight", "_b.weight")):
+            tensors[name] = round_to_int4(weight, group_size or min(weight.shape[1], 128))
+    llm = tiny.engine(checkpoint(family), quantization="int4", group_size=group_size)
+    parity.check(llm, Oracle(checkpoint(family), tensors), tiny.prompts(5, 120))
+
+
+def test_bfloat16_stays_near_the_reference_on_its_own_weights(checkpoint):
+    tensors = tiny.load(checkpoint("qwen3_5"))
+    rounded = {name: w.astype(jnp.bfloat16) if w.ndim == 2 else w for name, w in tensors.items()}
+    llm, oracle = tiny.engine(checkpoint("qwen3_5"), dtype="bfloat16"), Oracle(checkpoint("qwen3_5"), rounded)
+    for result in llm.generate(tiny.prompts(5, 120), parity.params()):
+        assert parity.worst_gap(result, oracle) < 0.1  # bfloat16 has 8 bits, and logits reach 4
+
+
+def test_results_do_not_depend_on_steps_per_call(llm, checkpoint, monkeypatch):
+    for name in ("CPU_DEFAULTS", "GPU_DEFAULTS"):
+        monkeypatch.setattr(device, name, dataclasses.replace(getattr(device, name), decode_steps=1))
+    settings = parity.params(60, temperature=1, seed=1, n=2, stop=["e", "a", "Z"], frequency_penalty=1, ignore_eos=False)
+    single, several = (e.generate(tiny.prompts(9, 30), settings) for e in (tiny.engine(checkpoint("qwen3_5")), llm))
+    summary = lambda results: [  # noqa: E731
+        (o.text, o.token_ids, len(o.logprobs), o.finish_reason, o.stop_reason) for r in results for o in r.outputs
+    ]
+    assert summary(single) == summary(several)
+    assert any(isinstance(row[-1], str) for row in summary(single))

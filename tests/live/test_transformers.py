@@ -1,0 +1,127 @@
+"""Live comparisons with transformers: `make test-live`."""
+
+import json
+import shutil
+
+import numpy as np
+import parity
+import pytest
+import tiny
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from oracle import Oracle
+
+from headrace.checkpoints.files import locate
+from headrace.engine.chat_template import ChatTemplate
+from headrace.engine.tokenizer import load_tokenizer
+from headrace.model.families import parse_config
+
+
+def reference(model):
+    @torch.no_grad()
+    def logprobs(tokens):
+        return model.eval()(torch.tensor([tokens]), use_cache=False).logits[0].float().log_softmax(-1).numpy()
+
+    return logprobs
+
+
+def load(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return reference(model)
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_the_numpy_oracle(checkpoint, family):
+    (tokens,) = tiny.prompts(200)
+    np.testing.assert_allclose(Oracle(checkpoint(family))(tokens), load(checkpoint(family))(tokens), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_5"])
+def test_every_schedule_of_a_family(checkpoint, family):
+    parity.check_every_schedule(checkpoint(family), load(checkpoint(family)))
+
+
+@pytest.mark.parametrize("family", ["llama3", "linear", "yarn"])
+def test_rope_scaling(checkpoint, family):
+    parity.check(tiny.engine(checkpoint(family)), load(checkpoint(family)), tiny.prompts(250), parity.params(1))
+
+
+def test_every_schedule_of_real_weights():
+    parity.check_every_schedule(tiny.SMOLLM2, load(tiny.SMOLLM2), vocab=49152)
+
+
+def test_a_multimodal_model_saved_by_transformers(tmp_path, checkpoint):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5Config(
+        text_config=json.loads(json.dumps(tiny.CONFIGS["qwen3_5"])), vision_config=vision, tie_word_embeddings=True
+    )
+    torch.manual_seed(0)
+    model = transformers.Qwen3_5ForConditionalGeneration(config)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.1
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    shutil.copy(checkpoint("qwen3_5") / "tokenizer.json", tmp_path)
+    parity.check(tiny.engine(tmp_path), reference(model), tiny.prompts(100))
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False},
+        {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7},
+        {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5},
+    ],
+)
+def test_rope_frequencies_at_real_sizes(scaling):
+    raw = tiny.CONFIGS["llama"] | {"head_dim": 128, "rope_theta": 5e5, "max_position_embeddings": 32768}
+    raw["rope_scaling"] = scaling | {"original_max_position_embeddings": 8192}
+    ours = parse_config(raw).attention
+    theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(transformers.LlamaConfig(**raw))
+    np.testing.assert_allclose(ours.frequencies, theirs.inv_freq, rtol=1e-5)
+    assert ours.rope_scale == pytest.approx(theirs.attention_scaling)
+
+
+TEXTS = ["Hello, world!", " two  spaces\n\tand a tab", "Swift 社区 🦒 닭갈비", "<|im_start|>user\nhi<|im_end|> 3.14"]
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": ["é", {"c": None}]}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "<a> + b", "parameters": {"type": "object"}}}]
+CONVERSATION = [
+    {"role": "system", "content": "Be brief. {{ x }}"},
+    {"role": "user", "content": " Hi \n"},
+    {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nHello. "},
+    {"role": "user", "content": [{"type": "text", "text": "Add "}, {"type": "text", "text": "these"}]},
+    {"role": "assistant", "content": "", "reasoning_content": "A tool.", "tool_calls": [CALL]},
+    {"role": "tool", "content": "3"},
+]
+
+
+def test_smollm2s_tokenizer():
+    ours, theirs = load_tokenizer(locate(tiny.SMOLLM2).folder), transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM2)
+    for text in TEXTS:
+        assert ours.encode(text) == theirs.encode(text)
+    expected = theirs.apply_chat_template(CONVERSATION[1:3], add_generation_prompt=True, return_dict=False)
+    assert ours.apply_chat_template(CONVERSATION[1:3], add_generation_prompt=True) == expected
+
+
+def test_a_real_sentencepiece_model(tmp_path):
+    shutil.copy(hf_hub_download("google-t5/t5-small", "spiece.model"), tmp_path / "tokenizer.model")
+    tiny.write_json(tmp_path / "tokenizer_config.json", {"add_eos_token": True})
+    ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    for text in ("The sky is very blue.", "Grüße,  naïve café</s> again"):
+        assert ours.encode(text) == theirs.encode(text)
+
+
+@pytest.mark.parametrize("size", ["4B", "0.8B"])
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": True}, {"enable_thinking": False}])
+def test_qwens_chat_template(qwen_files, size, variables):
+    template = (qwen_files / f"Qwen3.5-{size}.chat_template.jinja").read_text()
+    ours, theirs = ChatTemplate({"default": template}, {}), transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM2)
+    cases = [(n, {"add_generation_prompt": True, "tools": tools}) for n in range(2, 7) for tools in (None, TOOLS)]
+    for length, options in [*cases, (3, {"add_generation_prompt": False, "continue_final_message": True})]:
+        messages = CONVERSATION[:length]
+        expected = theirs.apply_chat_template(messages, chat_template=template, tokenize=False, **options, **variables)
+        assert ours.render(messages, chat_template_kwargs=variables, **options) == expected

@@ -1,0 +1,49 @@
+"""Holds an engine's logprobs against a reference's, in each of the ways that a request can be scheduled."""
+
+import numpy as np
+import tiny
+
+from headrace.engine import SamplingParams
+
+TOLERANCE = 1e-3
+
+
+def params(max_tokens=9, **settings):
+    return SamplingParams(**{"temperature": 0, "logprobs": 5, "ignore_eos": True, "max_tokens": max_tokens} | settings)
+
+
+def worst_gap(result, reference):
+    """`reference(tokens)` gives the logprobs [tokens, vocab] of one unpadded pass."""
+    gaps = []
+    for output in result.outputs:
+        expected = reference(result.prompt_token_ids + output.token_ids)[len(result.prompt_token_ids) - 1 : -1]
+        for token, entries, row in zip(output.token_ids, output.logprobs, expected, strict=True):
+            assert next(iter(entries)) == token
+            gaps += [abs(entry.logprob - row[i]) for i, entry in entries.items()]
+    return np.max(gaps)
+
+
+def check(llm, reference, prompts, settings=None):
+    settings = settings or params()
+    results = llm.generate(prompts, settings)
+    for result in results:
+        assert len(result.outputs[0].token_ids) == settings.max_tokens
+        assert worst_gap(result, reference) < TOLERANCE
+    return results
+
+
+def check_every_schedule(folder, reference, vocab=256):
+    """Alone, batched, chunked, after preemption and in a reused slot, on one engine with a pool of 384 tokens."""
+    probe = tiny.engine(folder, max_num_seqs=1)._capacity
+    size = 384 // probe.limits.block_size * probe.page_bytes + 4 * probe.slot_bytes
+    llm = tiny.engine(folder, kv_cache_memory_bytes=size)
+    prompts = lambda *lengths: tiny.prompts(*lengths, vocab=vocab)  # noqa: E731
+
+    check(llm, reference, prompts(100))
+    check(llm, reference, prompts(1))  # in the slot and pages that the last one filled
+    check(llm, reference, prompts(2, 3, 5, 17, 64, 65))  # more than there are slots
+    check(llm, reference, prompts(30, 230), params(20))  # over the budget of 128, beside a row that is decoding
+    assert llm.stats().preemptions == 0
+    check(llm, reference, prompts(40, 41, 42), params(100))
+    assert llm.stats().preemptions > 0
+    assert llm.stats().recomputed_tokens > 0
