@@ -12,7 +12,7 @@ from ..model.errors import CheckpointError, brief
 
 log = logging.getLogger("headrace")
 
-_SMALL_FILES = (
+SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
@@ -51,7 +51,7 @@ def locate(model: str, revision: str | None = None) -> Source:
         raise CheckpointError(f"{model} is a file; give the folder that holds config.json and the weights")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise CheckpointError(f"there is no folder {model}; give a model's folder or a Hub name like Qwen/Qwen3.5-4B")
-    return Source(_download(model, revision, _SMALL_FILES), model)
+    return Source(_download(model, revision, SMALL_FILES), model)
 
 
 def _download(repository: str, revision: str | None, names: Sequence[str]) -> Path:
@@ -63,7 +63,7 @@ def _download(repository: str, revision: str | None, names: Sequence[str]) -> Pa
         """Shows downloads of weights, and not the count of files that are checked at every start."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            if names is _SMALL_FILES or kwargs.get("unit") != "B" or not log.isEnabledFor(logging.INFO):
+            if names is SMALL_FILES or kwargs.get("unit") != "B" or not log.isEnabledFor(logging.INFO):
                 kwargs["disable"] = True
             super().__init__(*args, **kwargs)
 

@@ -37,13 +37,13 @@ class TensorFiles:
     def __init__(self, source: Source, config: ModelConfig) -> None:
         self._folder = source.folder
         self._entries: dict[str, Entry] = {}
-        for path in _shards(source):
+        for path in shards(source):
             self._scan(path)
         self.config = self._settle_head(config)
         self._check()
 
     def read(self, spec: Spec, dtype: Any) -> np.ndarray:
-        # Whole pages of its own: a CPU device takes them over with no copy, and freeing them leaves no hole in the heap.
+        # Whole pages of its own: a CPU device takes them over with no copy, and they leave no hole in the heap.
         pages = mmap.mmap(-1, math.prod(spec.shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
         array, start = np.frombuffer(pages, dtype).reshape(spec.shape), 0
         for name, (rows, *_) in spec.parts:
@@ -106,7 +106,7 @@ def _and_more(items: list[Any]) -> str:
     return f" and {len(items) - 1} more" if len(items) > 1 else ""
 
 
-def _shards(source: Source) -> list[Path]:
+def shards(source: Source) -> list[Path]:
     """The index names the shards. Folders hold other weights too, so there is no guessing from file names."""
     index_path = source.folder / "model.safetensors.index.json"
     names = ["model.safetensors"]

@@ -1,12 +1,15 @@
 """headrace's public interface. The modules below this package are internal."""
 
-from ..model.errors import CheckpointError, HeadraceError, NotEnoughMemoryError, OptionError, RequestError
+from ..model.errors import BatchError, CheckpointError, HeadraceError, NotEnoughMemoryError, OptionError, RequestError
+from .batch.job import BatchSummary, check_batch, run_batch
 from .llm import LLM
-from .options import SamplingParams
+from .options import SamplingParams, StructuredOutputsParams
 from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, Stats
 
 __all__ = [
     "LLM",
+    "BatchError",
+    "BatchSummary",
     "CheckpointError",
     "CompletionOutput",
     "HeadraceError",
@@ -18,4 +21,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Stats",
+    "StructuredOutputsParams",
+    "check_batch",
+    "run_batch",
 ]

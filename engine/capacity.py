@@ -120,8 +120,8 @@ def plan_capacity(
     if needed > available:
         fixes = [] if form.int4 else ["quantization='int4'"]
         fixes += ["dtype='bfloat16'"] if form.dtype == jnp.float32 else []
-        limits = ("kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
-        fixes += [f"a lower {name}" for name in limits if getattr(options, name)]
+        names = ("kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+        fixes += [f"a lower {name}" for name in names if getattr(options, name)]
         fixes += ["a higher gpu_memory_utilization"] if needed <= memory.free else []
         raise NotEnoughMemoryError(
             f"not enough memory: {human(weights)} of weights, {human(needed - overhead)} of cache and "

@@ -42,6 +42,7 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
     ) -> str:
         source = chat_template or (tools and self._templates.get("tool_use")) or self._templates.get("default")
         if not source:
@@ -58,6 +59,12 @@ class ChatTemplate:
             raise RequestError("add_generation_prompt and continue_final_message must be true or false")
         if continue_final_message and add_generation_prompt:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
+        if enable_thinking is not None:
+            if not isinstance(enable_thinking, bool):
+                raise RequestError(f"enable_thinking must be true or false, not {brief(enable_thinking)}")
+            if "enable_thinking" not in source and (enable_thinking or "<think>" in source):
+                raise RequestError("this model's chat template has no switch for thinking; leave enable_thinking unset")
+            chat_template_kwargs = {"enable_thinking": enable_thinking, **(chat_template_kwargs or {})}
 
         plain = [_plain_message(message, i) for i, message in enumerate(messages)]
         if continue_final_message:

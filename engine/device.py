@@ -58,7 +58,7 @@ def open_device(share: float | None) -> Any:
 
 def measure_memory(device: Any, share: float | None) -> Memory:
     if device.platform == "cpu":
-        free = min(psutil.virtual_memory().available, *_container_room())
+        free = int(min(psutil.virtual_memory().available, *_container_room()))
         return Memory(free, int(free * (share or _CPU_SHARE)))
     stats = device.memory_stats()
     if not stats or "bytes_limit" not in stats:

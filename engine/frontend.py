@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,6 +11,8 @@ from ..checkpoints.checkpoint import Checkpoint, open_checkpoint, reference_shap
 from ..checkpoints.files import locate
 from ..model.errors import CheckpointError, OptionError, RequestError, brief
 from ..model.families import REFERENCE_MODEL
+from .grammar import Grammar, Grammars
+from .guide import Phase, first_phase
 from .options import MAX_STOPS, EngineOptions, SamplingParams, checkpoint_defaults, suggest
 from .tokenizer import Tokenizer, load_tokenizer, synthetic_tokenizer
 
@@ -18,7 +21,7 @@ log = logging.getLogger("headrace")
 # Text, token ids, or a mapping with one of the keys of _PROMPT_KEYS.
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 
-CHAT_KEYS = ("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs")
+CHAT_KEYS = ("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs", "enable_thinking")
 _PROMPT_KEYS = {"prompt": ("add_special_tokens",), "prompt_token_ids": (), "messages": (*CHAT_KEYS, "chat_template")}
 
 
@@ -31,14 +34,21 @@ class Prepared:
     params: SamplingParams
     max_len: int  # of prompt and output together
     stop_ids: frozenset[int]
+    phase: Phase  # in which the output begins
+    grammar: Grammar | None
 
 
 class Frontend:
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+        if not isinstance(model, str | os.PathLike) or not model:
+            raise CheckpointError(f"model must be a Hub name or a folder, not {brief(model)}")
+        model = model if isinstance(model, str) else os.path.abspath(model)
+        self.model, self.options = model, options
         built_in = options.random_weights and model == REFERENCE_MODEL and options.revision is None
         self.checkpoint: Checkpoint = reference_shape() if built_in else open_checkpoint(model, options.revision)
         self.vocab_size = self.checkpoint.config.vocab_size
-        self.tokenizer = self._open_tokenizer(options)
+        self.tokenizer_source = locate(options.tokenizer) if options.tokenizer else self.checkpoint.source
+        self.tokenizer = self._open_tokenizer()
         eos = self.tokenizer.eos_token_id
         self.end_ids = self.checkpoint.end_ids | ({eos} if eos is not None and eos < self.vocab_size else set())
         self.main_end_id = eos if eos in self.end_ids else min(self.end_ids, default=None)
@@ -48,10 +58,11 @@ class Frontend:
             self.default_params = checkpoint_defaults(self.checkpoint.generation)
         except OptionError as error:
             raise CheckpointError(f"{model}: generation_config.json has {error}") from None
+        self._grammars = Grammars(self.tokenizer, self.vocab_size, self.end_ids)
         self._warned_of_bos = False
 
-    def _open_tokenizer(self, options: EngineOptions) -> Tokenizer:
-        source = locate(options.tokenizer) if options.tokenizer else self.checkpoint.source
+    def _open_tokenizer(self) -> Tokenizer:
+        source, options = self.tokenizer_source, self.options
         if source and (tokenizer := load_tokenizer(source.folder)):
             return tokenizer
         if source is None or (options.random_weights and not options.tokenizer):
@@ -82,7 +93,13 @@ class Frontend:
             usable = self.tokenizer.known_ids.intersection(params.allowed_token_ids)
             if not (usable - stop_ids if params.min_tokens else usable):
                 raise RequestError("allowed_token_ids leaves nothing to sample: each has no text or ends too early")
-        return Prepared(text, tokens, params, len(tokens) + min(params.max_tokens or room, room), stop_ids)
+        if params.thinking_token_budget is not None and not self.tokenizer.think_ids:
+            raise RequestError("thinking_token_budget needs a thinking model, and this one has no <think> token")
+        chat = isinstance(prompt, Mapping) and "messages" in prompt
+        phase = first_phase(self.tokenizer, tokens, may_open=chat or params.thinking_token_budget is not None)
+        grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
+        max_len = len(tokens) + min(params.max_tokens or room, room)
+        return Prepared(text, tokens, params, max_len, stop_ids, phase, grammar)
 
     def _check_ids(self, name: str, ids: list[int]) -> None:
         for token in (min(ids), max(ids)) if ids else ():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from ..model.errors import CheckpointError, RequestError, brief
+from ..model.errors import RequestError, brief
 from . import startup
 from .frontend import Frontend, Prepared, Prompt
 from .loop import uninterrupted
@@ -29,12 +29,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        if not isinstance(model, str | os.PathLike) or not model:
-            raise CheckpointError(f"model must be a Hub name or a folder, not {brief(model)}")
         show_logs()
-        self._options = EngineOptions(**options)
-        self._frontend = Frontend(model if isinstance(model, str) else os.path.abspath(model), self._options)
-        self._loop, self._capacity = startup.start(self._frontend, self._options)
+        self._frontend = Frontend(model, EngineOptions(**options))
+        self._loop, self._capacity = startup.start(self._frontend)
         self._added: dict[str, Request] = {}  # by `add_request`, until `step` has returned their last output
         self._inbox: Inbox = {}
 
@@ -56,7 +53,7 @@ class LLM:
             start, tokens = loop.now(), loop.generated_tokens
             while left:
                 with loop.lock:
-                    done = sum(not request.unfinished for request in self._wait(inbox))
+                    done = sum(not request.unfinished for request in self._loop.wait(inbox))
                 left -= done
                 progress.update(done, f"{(loop.generated_tokens - tokens) / (loop.now() - start):,.0f} tokens/s")
         return [request.output() for request in requests]
@@ -72,6 +69,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or many, through the checkpoint's chat template."""
         many = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
@@ -80,6 +78,7 @@ class LLM:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
+            "enable_thinking": enable_thinking,
             "chat_template_kwargs": chat_template_kwargs,
         }
         prompts = [{"messages": conversation, **shared} for conversation in (messages if many else [messages])]
@@ -165,21 +164,13 @@ class LLM:
         finally:
             self._loop.abort(requests)
 
-    def _wait(self, inbox: Inbox) -> list[Request]:
-        """Takes the requests that have news, after a step if there were none. The caller holds the loop's lock."""
-        if not inbox:
-            self._loop.step()
-        requests = list(inbox)
-        inbox.clear()
-        return requests
-
     def _stream(self, prepared: list[Prepared]) -> Iterator[RequestOutput]:
         inbox: Inbox = {}
         with self._running(prepared, inbox) as requests:
             left = len(requests)
             while left:
                 with self._loop.lock:
-                    pieces = [request.output(delta=True) for request in self._wait(inbox)]
+                    pieces = [request.output(delta=True) for request in self._loop.wait(inbox)]
                 left -= sum(piece.finished for piece in pieces)
                 yield from pieces
 

@@ -74,6 +74,14 @@ class Loop:
             if self._in_flight:
                 self._collect()
 
+    def wait(self, inbox: Inbox) -> list[Request]:
+        """Takes the requests that have news, after a step if there were none. The caller holds the lock."""
+        if not inbox:
+            self.step()
+        requests = list(inbox)
+        inbox.clear()
+        return requests
+
     def compile(self, shapes: list[Shape]) -> None:
         with self.lock, self._recovering():
             while self._in_flight:  # else the device would work while the clock stands still
@@ -97,7 +105,9 @@ class Loop:
         for row in plan.chunks:
             if row.start == 0:
                 self.runner.admit(row.slot, *_sample_of(row).sampler_inputs())
-        self._in_flight.append((plan, self.runner.launch(plan)))
+        steered = ((i, row) for i, row in enumerate(sampled_rows(plan)) if row.sequence.steered_from is not None)
+        masks = {i: mask for i, row in steered if (mask := _sample_of(row).banned(row)) is not None}
+        self._in_flight.append((plan, self.runner.launch(plan, masks)))
 
     def _collect(self) -> None:
         plan, result = self._in_flight[0]

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -30,8 +31,8 @@ Float = Annotated[float, BeforeValidator(_number)]
 TokenId = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 
 
-def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
-    matches = difflib.get_close_matches(word[:100], list(known), n=1)
+def suggest(word: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:
+    matches = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)
     return f"; did you mean {prefix}{matches[0]}?" if matches else ""
 
 
@@ -48,9 +49,13 @@ class Options(BaseModel, extra="forbid", allow_inf_nan=False, validate_assignmen
         self.clone(**{name: value})  # pydantic checks the rules between fields only after it has assigned
         super().__setattr__(name, value)
 
+    def settings(self) -> dict[str, Any]:
+        """Those that were given, and not left to their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
     def clone(self, **changes: Any) -> Self:
         """A copy, with some settings changed."""
-        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
+        return type(self)(**self.settings() | changes)
 
     @classmethod
     @contextlib.contextmanager
@@ -66,38 +71,87 @@ class Options(BaseModel, extra="forbid", allow_inf_nan=False, validate_assignmen
             raise OptionError(explain(error)) from None
 
 
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", 'Field name "json"')  # vLLM's name, and that of a deprecated pydantic method
+
+    class StructuredOutputsParams(Options):
+        """The form that an answer must have. Set one field."""
+
+        json: dict[str, Any] | None = None  # type: ignore[assignment]  # a mapping, JSON text or a pydantic model
+        regex: str | None = Field(default=None, description="A pattern that the whole answer matches.")
+        choice: list[Annotated[str, Field(strict=True)]] | None = Field(
+            default=None, min_length=1, description="One of these."
+        )
+        json_object: bool | None = Field(default=None, description="Any JSON object.")
+
+        @field_validator("json", mode="before")
+        @classmethod
+        def _as_schema(cls, value: Any) -> Any:
+            if isinstance(value, type) and issubclass(value, BaseModel):
+                return value.model_json_schema()
+            return pydantic.TypeAdapter(Any).validate_json(value) if isinstance(value, str) else value
+
+        @model_validator(mode="after")
+        def _one_field(self) -> Self:
+            if sum(value is not None and value is not False for _, value in self) != 1:
+                raise ValueError("structured output needs exactly one of json, regex, choice and json_object")
+            return self
+
+
 class SamplingParams(Options):
     """How one request is sampled and when it ends. The names and their meanings are vLLM's."""
 
-    n: Int = Field(1, ge=1, le=MAX_SAMPLES, description="Independent samples for each prompt.")
-    temperature: Float = Field(1.0, ge=0, le=2, description="0 is greedy. Other values under 0.01 act as 0.01.")
-    top_k: Int = Field(0, ge=-1, description="Keep the k likeliest tokens. 0 and -1 keep all.")
-    top_p: Float = Field(1.0, gt=0, le=1, description="Keep the likeliest tokens that together have this probability.")
-    min_p: Float = Field(0.0, ge=0, le=1, description="Drop tokens under this share of the top token's probability.")
-    presence_penalty: Float = Field(0.0, ge=-2, le=2, description="Taken from the logit of a token in the output.")
-    frequency_penalty: Float = Field(0.0, ge=-2, le=2, description="Taken once for each time it is in the output.")
+    n: Int = Field(default=1, ge=1, le=MAX_SAMPLES, description="Independent samples for each prompt.")
+    temperature: Float = Field(default=1.0, ge=0, le=2, description="0 is greedy. Other values under 0.01 act as 0.01.")
+    top_k: Int = Field(default=0, ge=-1, description="Keep the k likeliest tokens. 0 and -1 keep all.")
+    top_p: Float = Field(
+        default=1.0, gt=0, le=1, description="Keep the likeliest tokens that together have this probability."
+    )
+    min_p: Float = Field(
+        default=0.0, ge=0, le=1, description="Drop tokens under this share of the top token's probability."
+    )
+    presence_penalty: Float = Field(
+        default=0.0, ge=-2, le=2, description="Taken from the logit of a token in the output."
+    )
+    frequency_penalty: Float = Field(
+        default=0.0, ge=-2, le=2, description="Taken once for each time it is in the output."
+    )
     repetition_penalty: Float = Field(
-        1.0, ge=1e-6, le=1e6, description="Above 1, makes tokens of the prompt and the output less likely."
+        default=1.0, ge=1e-6, le=1e6, description="Above 1, makes tokens of the prompt and the output less likely."
     )
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[Float, Field(ge=-1e9, le=1e9)]] | None = Field(
-        None, description="Added to the logits, by token id."
+        default=None, description="Added to the logits, by token id."
     )
-    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, description="Sample only these ids.")
-    seed: Int | None = Field(None, ge=-(2**63), lt=2**64, description="Makes the draws repeatable. -1 is no seed.")
+    allowed_token_ids: list[TokenId] | None = Field(default=None, min_length=1, description="Sample only these ids.")
+    seed: Int | None = Field(
+        default=None, ge=-(2**63), lt=2**64, description="Makes the draws repeatable. -1 is no seed."
+    )
     max_tokens: Int | None = Field(
-        None, ge=1, description="The most tokens to generate. Unset: the rest of the context."
+        default=None, ge=1, description="The most tokens to generate. Unset: the rest of the context."
     )
-    min_tokens: Int = Field(0, ge=0, description="Tokens to generate before any stop applies.")
+    min_tokens: Int = Field(default=0, ge=0, description="Tokens to generate before any stop applies.")
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH, strict=True)]] = Field(
-        [], max_length=MAX_STOPS, description="Text that ends the output."
+        default=[], max_length=MAX_STOPS, description="Text that ends the output."
     )
-    stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOPS, description="Ids that end it, beside the model's.")
-    ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
-    include_stop_str_in_output: bool = Field(False, description="Keep the stop string or token in the text.")
-    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
-    detokenize: bool = Field(True, description="Turn the output's ids into text.")
+    stop_token_ids: list[TokenId] = Field(
+        default=[], max_length=MAX_STOPS, description="Ids that end it, beside the model's."
+    )
+    ignore_eos: bool = Field(default=False, description="Go on past the model's end tokens.")
+    include_stop_str_in_output: bool = Field(default=False, description="Keep the stop string or token in the text.")
+    skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
+    detokenize: bool = Field(default=True, description="Turn the output's ids into text.")
     logprobs: Int | None = Field(
-        None, ge=0, le=MAX_LOGPROBS, description="Report each token's logprob, and those of this many top tokens."
+        default=None,
+        ge=0,
+        le=MAX_LOGPROBS,
+        description="Report each token's logprob, and those of this many top tokens.",
+    )
+    structured_outputs: StructuredOutputsParams | None = Field(
+        default=None,
+        description='The form of the answer: {"json": SCHEMA}, {"regex": PATTERN} or {"choice": [TEXT, ...]}.',
+    )
+    thinking_token_budget: Int | None = Field(
+        default=None, ge=0, description="End a model's thinking after so many tokens."
     )
 
     @field_validator("stop", "stop_token_ids", mode="before")
@@ -113,6 +167,11 @@ class SamplingParams(Options):
             raise ValueError(f"n={self.n} with temperature=0 would give equal samples; raise the temperature")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
+        for name in ("min_tokens", "ignore_eos", "allowed_token_ids") if self.structured_outputs else ():
+            if getattr(self, name):
+                raise ValueError(f"{name} could leave structured_outputs no way to go on; set only one of them")
+        if self.allowed_token_ids and self.thinking_token_budget is not None:
+            raise ValueError("allowed_token_ids could ban the token that thinking_token_budget forces; set only one")
         return self
 
 
@@ -123,40 +182,62 @@ def checkpoint_defaults(generation: Mapping[str, Any]) -> SamplingParams:
     return SamplingParams(**{ours: generation[key] for key, ours in names.items() if generation.get(key) is not None})
 
 
+class ChatOptions(Options):
+    """How the commands and batch jobs make a conversation into a prompt."""
+
+    system: str | None = Field(default=None, description="A system message, for a conversation that has none.")
+    enable_thinking: bool | None = Field(
+        default=None, description="Let a thinking model think. Unset: its template decides."
+    )
+    chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Variables for the chat template.")
+
+
 class EngineOptions(Options):
     """The keywords of `LLM`."""
 
-    revision: str | None = Field(None, description="A Hub model's branch, tag or commit.")
-    tokenizer: str | None = Field(None, description="A folder or Hub name to take the tokenizer from instead.")
-    random_weights: bool = Field(False, description="Run the model's shape on random weights, to measure speed.")
-    dtype: Literal["auto", "bfloat16", "float32"] = Field(
-        "auto", description="auto is bfloat16 on a GPU. On a CPU it is float32 where that fits."
+    revision: str | None = Field(default=None, description="A Hub model's branch, tag or commit.")
+    tokenizer: str | None = Field(default=None, description="A folder or Hub name to take the tokenizer from instead.")
+    random_weights: bool = Field(
+        default=False, description="Run the model's shape on random weights, to measure speed."
     )
-    quantization: Literal["int4"] | None = Field(None, description="Round the weights to 4 bits while loading.")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        default="auto", description="auto is bfloat16 on a GPU. On a CPU it is float32 where that fits."
+    )
+    quantization: Literal["int4"] | None = Field(default=None, description="Round the weights to 4 bits while loading.")
     group_size: Literal[128, 64, 32] | None = Field(
-        None, description="Inputs that share an int4 scale. Unset: the largest that divides each matrix."
+        default=None, description="Inputs that share an int4 scale. Unset: the largest that divides each matrix."
     )
     max_model_len: Int | None = Field(
-        None, ge=2, description="The longest prompt plus output. Unset: the model's own, or the longest that fits."
+        default=None,
+        ge=2,
+        description="The longest prompt plus output. Unset: the model's own, or the longest that fits.",
     )
     max_num_seqs: Int | None = Field(
-        None, ge=1, le=65_536, description="The most sequences that run at once. Unset: 256 on a GPU, 64 on a CPU."
+        default=None,
+        ge=1,
+        le=65_536,
+        description="The most sequences that run at once. Unset: 256 on a GPU, 64 on a CPU.",
     )
     max_num_batched_tokens: Int | None = Field(
-        None, ge=1, le=2**24, description="The most tokens in one step. Unset: 8192 on a GPU, 512 on a CPU."
+        default=None, ge=1, le=2**24, description="The most tokens in one step. Unset: 8192 on a GPU, 512 on a CPU."
     )
-    enable_chunked_prefill: bool = Field(True, description="Spread a long prompt over several steps.")
-    enable_prefix_caching: bool | None = Field(None, description="Not implemented: only false is accepted.")
+    enable_chunked_prefill: bool = Field(default=True, description="Spread a long prompt over several steps.")
+    enable_prefix_caching: bool | None = Field(default=None, description="Not implemented: only false is accepted.")
     gpu_memory_utilization: Float | None = Field(
-        None, gt=0, le=1, description="The share of a GPU's memory to use (0.9), or of a CPU's free memory."
+        default=None, gt=0, le=1, description="The share of a GPU's memory to use (0.9), or of a CPU's free memory."
     )
     kv_cache_memory_bytes: Int | None = Field(
-        None, ge=1, description="The size of the KV pages and recurrent state together. Unset: from the free memory."
+        default=None,
+        ge=1,
+        description="The size of the KV pages and recurrent state together. Unset: from the free memory.",
     )
-    tensor_parallel_size: Int = Field(1, ge=1, description="Not implemented: only 1 is accepted.")
-    seed: Int | None = Field(0, description="Seeds the requests that have no seed of their own. None: a fresh one.")
+    tensor_parallel_size: Int = Field(default=1, ge=1, description="Not implemented: only 1 is accepted.")
+    seed: Int | None = Field(
+        default=0, description="Seeds the requests that have no seed of their own. None: a fresh one."
+    )
     kernels: Literal["auto", "pallas", "xla"] = Field(
-        "auto", description="auto uses the Pallas kernels where they run; pallas makes it an error if they don't."
+        default="auto",
+        description="auto uses the Pallas kernels where they run; pallas makes it an error if they don't.",
     )
 
     @field_validator("dtype", mode="before")

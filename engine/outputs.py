@@ -24,6 +24,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the top tokens
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the stop string or id, or an error's cause. None for the model's main end token
+    reasoning: str | None = None  # what the model thought before `text`, if it did
+    reasoning_truncated: bool = False  # the output ended while it was thinking, so there is no answer
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def rows_sampled_at_once(kernels: Kernels) -> int:
 
 @functools.partial(jax.jit, static_argnames="kernels", donate_argnames="state")
 def sample(
-    params: Params, state: SamplerState, hidden: jax.Array, fields: jax.Array, *, kernels: Kernels
+    params: Params, state: SamplerState, hidden: jax.Array, fields: jax.Array, banned: jax.Array, *, kernels: Kernels
 ) -> tuple[SamplerState, Samples]:
     """Samples after a prefill, a group of rows at a time, so that one program serves any number of rows."""
     slots, positions = fields
@@ -89,7 +89,9 @@ def sample(
         rows = i * n + jnp.arange(n)
         logits = decoder.logits(params, read(hidden, rows, hidden.dtype), kernels)
         slot = jnp.where(rows < len(slots), read(slots, rows, jnp.int32), NO_SLOT)
-        state, samples = sampler.sample(state, logits, slot, read(positions, rows, jnp.int32))
+        state, samples = sampler.sample(
+            state, logits, slot, read(positions, rows, jnp.int32), read(banned, rows, jnp.uint8)
+        )
         return state, jax.tree.map(lambda all_rows, new: write(all_rows, (0, rows), new), results, samples)
 
     return lax.fori_loop(0, -(-(slots != NO_SLOT).sum() // n), group, (state, Samples.empty(1, len(slots))))
@@ -101,7 +103,14 @@ def pack_decode(rows: list[Row], size: int) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames=("kernels", "most_steps"), donate_argnames=("cache", "state"))
 def decode(
-    params: Params, cache: Cache, state: SamplerState, fields: jax.Array, *, kernels: Kernels, most_steps: int
+    params: Params,
+    cache: Cache,
+    state: SamplerState,
+    fields: jax.Array,
+    banned: jax.Array,
+    *,
+    kernels: Kernels,
+    most_steps: int,
 ) -> tuple[Cache, SamplerState, Samples]:
     """Runs each row for its number of steps, or until it stops. The samples are [most_steps, rows]."""
     slots, starts, steps, first_pages, last_pages = fields
@@ -116,7 +125,7 @@ def decode(
         pages = jnp.where(positions // cache.block_size == starts // cache.block_size, first_pages, last_pages)
         batch = Batch(state.last_token[slots], positions, running, pages, (slots != NO_SLOT).sum(dtype=jnp.int32))
         cache, hidden = decoder.decode(params, cache, batch, kernels)
-        state, samples = sampler.sample(state, decoder.logits(params, hidden, kernels), running, positions + 1)
+        state, samples = sampler.sample(state, decoder.logits(params, hidden, kernels), running, positions + 1, banned)
         return step + 1, cache, state, jax.tree.map(lambda old, new: old.at[step].set(new), results, samples)
 
     start = (jnp.int32(0), cache, state, Samples.empty(most_steps, len(slots)))

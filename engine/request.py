@@ -9,6 +9,7 @@ import numpy as np
 from .. import sched
 from .detokenizer import Detokenizer
 from .frontend import Frontend, Prepared
+from .guide import Guide, Phase
 from .outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from .sampler import NOT_FINITE, Samples, Settings
 
@@ -46,7 +47,8 @@ class Request:
 
 
 class _Sent(NamedTuple):
-    characters: int = 0
+    reasoning: int = 0  # characters
+    text: int = 0
     tokens: int = 0
     ending: FinishReason | None = None
 
@@ -61,7 +63,18 @@ class Sample(sched.Sequence):
         self.prompt_len = len(prepared.tokens)
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
-        self._detokenizer = Detokenizer(request.frontend.tokenizer, prepared.tokens, self.params)
+        self._answer = Detokenizer(request.frontend.tokenizer, prepared.tokens, self.params)
+        self._reasoning = Detokenizer(request.frontend.tokenizer, prepared.tokens, self.params)
+        self._guide = Guide(
+            request.frontend.tokenizer,
+            request.frontend.vocab_size,
+            prepared.stop_ids,
+            prepared.phase,
+            prepared.grammar,
+            budget=self.params.thinking_token_budget,
+            position=self.prompt_len,
+        )
+        self.steered_from = self._guide.steered_from()
         self._logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
         self._sent = _Sent()
@@ -99,6 +112,11 @@ class Sample(sched.Sequence):
             bias[list(p.logit_bias or {})] += list((p.logit_bias or {}).values())
         return settings, seen, bias
 
+    def banned(self, row: sched.Row) -> np.ndarray | None:
+        """The mask for a row that is about to run, if the row's token is one that the guide steers."""
+        steered = self.steered_from is not None and row.start + row.count - row.samples + 1 >= self.steered_from
+        return self._guide.banned() if steered and not self.finished else None
+
     def accept(self, tokens: list[int], samples: Samples, column: int) -> list[int]:
         """Reads a call's tokens one by one, so that no result depends on how many came. Returns those up to a stop."""
         p, request = self.params, self.request
@@ -109,10 +127,16 @@ class Sample(sched.Sequence):
             if p.logprobs is not None:
                 self._add_logprobs(token, samples, (step, column))
             count, is_stop = self.generated + step + 1, token in request.prepared.stop_ids
-            stop = None
+            part, stop = self._guide.advance(token), None
+            self.steered_from = self._guide.steered_from()
             if p.detokenize and (not is_stop or p.include_stop_str_in_output):
-                stop = self._detokenizer.add(token, may_stop=count > p.min_tokens)
-            if stop is not None:
+                if part == "answer":
+                    stop = self._answer.add(token, may_stop=count > p.min_tokens)
+                elif part == "reasoning":
+                    self._reasoning.add(token, may_stop=False)
+            if self._guide.failure:
+                self.end("error", self._guide.failure)
+            elif stop is not None:
                 self.end("stop", stop)
             elif is_stop:
                 self.end("stop", None if token == request.frontend.main_end_id and not p.ignore_eos else token)
@@ -124,7 +148,9 @@ class Sample(sched.Sequence):
 
     def end(self, reason: FinishReason, detail: str | int | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, detail
-        self._detokenizer.finish()
+        self._answer.finish()
+        self._reasoning.finish()
+        self._guide.release()
         self.request.unfinished -= 1
 
     def _add_logprobs(self, token: int, samples: Samples, at: tuple[int, int]) -> None:
@@ -141,18 +167,21 @@ class Sample(sched.Sequence):
         self._total_logprob += entries[token].logprob
 
     def has_news(self) -> bool:
-        return (self.generated, self.finish_reason) != self._sent[1:]
+        return (self.generated, self.finish_reason) != (self._sent.tokens, self._sent.ending)
 
     def output(self, delta: bool) -> CompletionOutput:
-        text, since, wanted = self._detokenizer.settled(), _Sent(), self.params.logprobs is not None
+        text, since, wanted = self._answer.settled(), _Sent(), self.params.logprobs is not None
+        reasoning = self._reasoning.text.strip("\n")
         if delta:
-            since, self._sent = self._sent, _Sent(len(text), self.generated, self.finish_reason)
+            since, self._sent = self._sent, _Sent(len(reasoning), len(text), self.generated, self.finish_reason)
         return CompletionOutput(
             index=self.index,
-            text=text[since.characters :],
+            text=text[since.text :],
             token_ids=self.tokens[self.prompt_len + since.tokens :],
             cumulative_logprob=self._total_logprob if wanted else None,
             logprobs=self._logprobs[since.tokens :] if wanted else None,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            reasoning=reasoning[since.reasoning :] if self._guide.thought else None,
+            reasoning_truncated=self.finish_reason is not None and self._guide.phase is Phase.THINKING,
         )

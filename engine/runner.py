@@ -55,6 +55,9 @@ class Programs:
             on_cpu=not self.kernels.gpu,
         )
 
+    def masks(self, rows: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, -(-self.params.config.vocab_size // 8)), jnp.uint8)
+
     def lower(self, shape: Shape, sharding: Any = None) -> jax.stages.Lowered:
         config, slots = self.params.config, self.limits.slots
         cache = jax.eval_shape(self.new_cache)
@@ -65,11 +68,17 @@ class Programs:
         if shape.kind == "prefill":
             args = (self.params, cache, state, ints((programs.PREFILL_FIELDS, shape.size)))
         elif shape.kind == "decode":
-            args = (self.params, cache, state, ints((programs.DECODE_FIELDS, shape.size)))
+            args = (self.params, cache, state, ints((programs.DECODE_FIELDS, shape.size)), self.masks(shape.size))
             static["most_steps"] = self.limits.decode_steps
         elif shape.kind == "sample":
             hidden = jax.ShapeDtypeStruct((slots, config.hidden_size), self.params.embedding.dtype)
-            args = (self.params.replace(layers=()), state, hidden, ints((programs.SAMPLE_FIELDS, slots)))
+            args = (
+                self.params.replace(layers=()),
+                state,
+                hidden,
+                ints((programs.SAMPLE_FIELDS, slots)),
+                self.masks(slots),
+            )
         else:
             bias = jax.ShapeDtypeStruct((config.vocab_size,), jnp.float32)
             args, static = (state, ints(()), ints((sampler.SETTINGS_WORDS,)), ints(bias.shape), bias), {}
@@ -83,6 +92,7 @@ class Runner:
         self.programs = Programs(params, limits, max_len, kernels)
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
         self._no_counts, self._no_bias = (jnp.zeros(len(allowed), dtype) for dtype in (jnp.int32, jnp.float32))
+        self._no_masks: dict[int, jax.Array] = {}
         self._memory: tuple[Cache, SamplerState] | None = None
         self._allocated()
 
@@ -119,19 +129,33 @@ class Runner:
         rows = self._no_counts if seen is None else seen, self._no_bias if bias is None else bias
         self._memory = cache, self.compiled[Shape("admit")](state, np.int32(slot), settings.pack(), *rows)
 
-    def launch(self, plan: Plan) -> Samples | jax.Array:
-        """Starts a call and returns without waiting: its samples [steps, rows], or else an array to wait on."""
+    def launch(self, plan: Plan, masks: dict[int, np.ndarray]) -> Samples | jax.Array:
+        """Starts a call and returns without waiting: its samples [steps, rows], or else an array to wait on.
+
+        `masks` has the banned tokens, as bits, of those among the sampled rows that have any.
+        """
         (cache, state), shape, limits = self._allocated(), self.programs.shape_of(plan), self.programs.limits
         if shape.kind == "decode":
             fields = programs.pack_decode(plan.decodes, shape.size)
-            cache, state, result = self.compiled[shape](self.params, cache, state, fields)
+            banned = self._stack(masks, shape.size)
+            cache, state, result = self.compiled[shape](self.params, cache, state, fields, banned)
         else:
             fields = programs.pack_prefill(plan, shape.size, limits.block_size)
             cache, result = self.compiled[shape](self.params, cache, state, fields)
             if rows := programs.sampled_rows(plan):
                 head, fields = self.params.replace(layers=()), programs.pack_sample(rows, limits.slots)
-                state, result = self.compiled[Shape("sample")](head, state, result, fields)
+                state, result = self.compiled[Shape("sample")](
+                    head, state, result, fields, self._stack(masks, limits.slots)
+                )
         self._memory = cache, state
         if isinstance(result, Samples):
             result.token.copy_to_host_async()
         return result
+
+    def _stack(self, masks: dict[int, np.ndarray], rows: int) -> np.ndarray | jax.Array:
+        if not masks and rows in self._no_masks:
+            return self._no_masks[rows]
+        stacked = np.zeros(self.programs.masks(rows).shape, np.uint8)
+        for row, mask in masks.items():
+            stacked[row] = mask
+        return stacked if masks else self._no_masks.setdefault(rows, jax.device_put(stacked))

@@ -109,9 +109,12 @@ def admit(state: SamplerState, slot: jax.Array, settings: jax.Array, seen: jax.A
 @jax.jit  # traced once for each number of rows, whichever programs it is part of
 @jax.named_scope("sample")
 def sample(
-    state: SamplerState, logits: jax.Array, slots: jax.Array, positions: jax.Array
+    state: SamplerState, logits: jax.Array, slots: jax.Array, positions: jax.Array, banned: jax.Array
 ) -> tuple[SamplerState, Samples]:
-    """logits: float32 [rows, vocab]. slots, positions: [rows], the positions being those of the new tokens."""
+    """logits: float32 [rows, vocab]. slots, positions: [rows], the positions being those of the new tokens.
+
+    banned: uint8 [rows, vocab / 8], a bit for each token that a row may not take, lowest bit first.
+    """
     slots = state.live(slots)
     live, s = slots != NO_SLOT, Settings.unpack(read(state.settings, slots, jnp.int32))
 
@@ -122,8 +125,9 @@ def sample(
 
     def adjust(scores: jax.Array) -> jax.Array:
         scores += jnp.where(s.biased[:, None] > 0, read(state.bias, slots, jnp.float32), 0)
-        rows, banned = jnp.arange(len(slots))[:, None], jnp.where(early[:, None], s.stop_ids, NO_TOKEN)
-        scores = write(scores, (rows, banned), jnp.float32(-jnp.inf))
+        rows, too_early = jnp.arange(len(slots))[:, None], jnp.where(early[:, None], s.stop_ids, NO_TOKEN)
+        scores = write(scores, (rows, too_early), jnp.float32(-jnp.inf))
+        scores = jnp.where(jnp.unpackbits(banned, -1, scores.shape[-1], "little"), -jnp.inf, scores)
         return _penalise(scores, read(state.seen, slots, jnp.int32), s)
 
     def draw(scores: jax.Array) -> jax.Array:
@@ -133,7 +137,8 @@ def sample(
         noisy = stage(random & truncated, cut, scaled) + _gumbel(s.key, positions, scores.shape[-1])
         return jnp.where(random[:, None], noisy, scores)
 
-    scores = stage(s.penalised() | early | (s.biased > 0), adjust, jnp.where(state.allowed, logits, -jnp.inf))
+    adjusted = s.penalised() | early | (s.biased > 0) | banned.any(-1)
+    scores = stage(adjusted, adjust, jnp.where(state.allowed, logits, -jnp.inf))
     token = stage(s.temperature > 0, draw, scores).argmax(-1).astype(jnp.int32)
     samples = stage(s.logprobs > 0, lambda _: _logprobs(logits, token), Samples.empty(len(slots)))
 

@@ -14,15 +14,14 @@ from . import device
 from .capacity import Capacity, choose_format, context_limit, plan_capacity
 from .frontend import Frontend
 from .loop import Loop, out_of_memory_explained
-from .options import EngineOptions
 from .progress import Progress
 from .runner import Runner
 
 log = logging.getLogger("headrace")
 
 
-def start(frontend: Frontend, options: EngineOptions) -> tuple[Loop, Capacity]:
-    config, source = frontend.checkpoint.config, frontend.checkpoint.source
+def start(frontend: Frontend) -> tuple[Loop, Capacity]:
+    config, source, options = frontend.checkpoint.config, frontend.checkpoint.source, frontend.options
     context_limit(config, options)
     target = device.open_device(options.gpu_memory_utilization)
     device.enable_compile_cache()

@@ -23,6 +23,8 @@ class Tokenizer:
         self.longest_piece = max(64, *map(len, vocabulary.ids))  # in characters; generous, as normalising may shorten
         self.bos_token_id = vocabulary.ids.get(named.get("bos_token", ""))
         self.eos_token_id = vocabulary.ids.get(named.get("eos_token", ""))
+        opening, closing = vocabulary.ids.get("<think>"), vocabulary.ids.get("</think>")
+        self.think_ids = None if opening is None or closing is None else (opening, closing)
         self.special_ids = vocabulary.special_ids | {vocabulary.ids[t] for t in named.values() if t in vocabulary.ids}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

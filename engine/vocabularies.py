@@ -19,7 +19,7 @@ _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {
 
 
 class Vocabulary(Protocol):
-    ids: Mapping[str, int]  # by piece
+    ids: dict[str, int]  # by piece
     special_ids: frozenset[int]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...

@@ -19,6 +19,10 @@ class RequestError(HeadraceError):
     """A prompt or conversation can't be run."""
 
 
+class BatchError(HeadraceError):
+    """A batch job can't start or go on, because of its input or output as a whole."""
+
+
 class NotEnoughMemoryError(HeadraceError):
     """The weights or the cache don't fit on the device."""
 

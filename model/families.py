@@ -36,7 +36,7 @@ class _Settings(BaseModel, allow_inf_nan=False):
     num_attention_heads: PositiveInt
     max_position_embeddings: int = Field(gt=1, lt=2**31)
     num_key_value_heads: PositiveInt | None = None
-    head_dim: int | None = Field(None, gt=0, le=4096)
+    head_dim: int | None = Field(default=None, gt=0, le=4096)
     rms_norm_eps: PositiveFloat = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -51,7 +51,7 @@ class _Settings(BaseModel, allow_inf_nan=False):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     full_attention_interval: PositiveInt = 4
-    linear_conv_kernel_dim: int = Field(4, gt=1)
+    linear_conv_kernel_dim: int = Field(default=4, gt=1)
     linear_key_head_dim: PositiveInt = 128
     linear_value_head_dim: PositiveInt = 128
     linear_num_key_heads: PositiveInt = 16
@@ -59,7 +59,7 @@ class _Settings(BaseModel, allow_inf_nan=False):
 
 
 def text_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's part of a config. As in transformers, the outer `tie_word_embeddings` is the one in force."""
+    """The language model's part of a config. As in transformers, the outer `tie_word_embeddings` wins."""
     inner = raw.get("text_config")
     if not isinstance(inner, dict):
         return dict(raw)

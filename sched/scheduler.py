@@ -26,6 +26,8 @@ class Sequence:
 
     tokens: list[int]  # the prompt, then the output that has come back so far
     max_len: int  # it ends on reaching this many tokens
+    # From this position on, the host masks each token and so must have seen all before it. Its owner may move this.
+    steered_from: int | None = None
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # positions that are in the cache, or will be when the calls in flight end
@@ -37,6 +39,14 @@ class Sequence:
     def unplanned(self) -> int:
         """Tokens that it may still be given, beyond the awaited ones."""
         return self.max_len - len(self.tokens) - self.awaited
+
+    @property
+    def reach(self) -> int:
+        """Tokens that the next call may give it. 0 while a mask waits for a call in flight."""
+        if self.steered_from is None:
+            return self.unplanned
+        free = self.steered_from - len(self.tokens) - self.awaited
+        return min(self.unplanned, free if free > 0 else int(not self.awaited))
 
 
 class Row(NamedTuple):
@@ -81,7 +91,7 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """Plans the next call. None means that nothing can run until a call in flight has come back."""
         decoding = self._make_room_to_decode()
-        if decoding is None:
+        if decoding is None or not all(sequence.reach for sequence in decoding):
             return None
         chunks = self._plan_chunks(self.limits.token_budget - len(decoding))
         if not chunks and not self.limits.chunked_prefill and (chunks := self._plan_chunks(self.limits.token_budget)):
@@ -90,7 +100,7 @@ class Scheduler:
             return None
         steps = 1 if chunks else self._decode_steps(decoding)
         self.calls_in_flight += 1
-        counts = [min(steps, sequence.unplanned) for sequence in decoding]
+        counts = [min(steps, sequence.reach) for sequence in decoding]
         return Plan([self._advance(s, count, count) for s, count in zip(decoding, counts, strict=True)], chunks)
 
     def update(self, results: list[tuple[Row, list[int]]]) -> None:
@@ -158,7 +168,8 @@ class Scheduler:
         left = [sequence.unplanned for sequence in decoding]
         # While prompts wait, the call ends when the first row does, which may let one in.
         steps = min(self.limits.decode_steps, min(left) if self.waiting else max(left))
-        missing = sum(self._missing_pages(s, s.computed + min(steps, s.unplanned)) for s in decoding)
+        steps = min([steps, *(s.reach for s in decoding if s.reach < s.unplanned)])  # a steered row sits out no steps
+        missing = sum(self._missing_pages(s, s.computed + min(steps, s.reach)) for s in decoding)
         return steps if missing <= len(self.free_pages) else 1
 
     def _advance_prompt(self, sequence: Sequence, count: int) -> Row:

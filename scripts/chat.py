@@ -4,26 +4,25 @@ import contextlib
 import sys
 from typing import Any
 
-from absl import flags as absl_flags
-
 from ..engine import RequestError
+from ..engine.options import ChatOptions
 from . import console, flags
 
 
 def define(values: flags.Values) -> None:
-    absl_flags.DEFINE_string("system", None, "A system message to put first.", flag_values=values)
-    flags.define_json(values, "chat_template_kwargs", "Variables for the chat template.")
+    flags.define_fields(values, ChatOptions)
     console.define(values)
 
 
 def run(values: flags.Values) -> int:
     text = None if console.interactive(values) else console.read_prompt(values)
+    template_options = ChatOptions(**flags.given(values, ChatOptions)).model_dump(exclude={"system"})
     llm, params = console.start(values)
     opening = [] if values.system is None else [{"role": "system", "content": values.system}]
 
     def answer(history: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
         messages = [*history, {"role": "user", "content": text}]
-        prompt = {"messages": messages, "chat_template_kwargs": values.chat_template_kwargs}
+        prompt = {"messages": messages} | template_options
         return [*messages, {"role": "assistant", "content": console.reply(llm, prompt, params, values.output_format)}]
 
     if text is not None:

@@ -69,22 +69,29 @@ def reply(llm: LLM, prompt: Prompt, params: SamplingParams, output_format: str) 
     for output in result.outputs:
         if output.finish_reason == "error":
             raise HeadraceError(f"generation failed: {output.stop_reason}")
-        if output.finish_reason == "length" and len(output.token_ids) != params.max_tokens:
+        if output.reasoning_truncated:
+            log.warning("The model was still thinking; raise --max_tokens, or set --thinking_token_budget")
+        elif output.finish_reason == "length" and len(output.token_ids) != params.max_tokens:
             log.warning("The reply was cut off by the end of the context, max_model_len=%d", llm.max_model_len)
     log.info("%s", _speed(llm, result))
     return result.outputs[0].text
 
 
 def _print_stream(pieces: Iterable[RequestOutput], n: int) -> RequestOutput:
-    """Streams the first sample, and prints any others after it. Returns the pieces joined."""
+    """Streams the first sample, and prints any others after it. Reasoning goes to stderr. Returns the pieces joined."""
     outputs = [CompletionOutput(index, "", [], None, None, None, None) for index in range(n)]
+    thinking = False
     for piece in pieces:
         for part in piece.outputs:
             whole = outputs[part.index]
             whole.text += part.text
             whole.token_ids += part.token_ids
             whole.finish_reason, whole.stop_reason = part.finish_reason, part.stop_reason
+            whole.reasoning_truncated = part.reasoning_truncated
             if part.index == 0:
+                if part.reasoning or (thinking and (part.text or part.finish_reason)):
+                    thinking = not (part.text or part.finish_reason)
+                    print(part.reasoning or "", end="" if thinking else "\n\n", file=sys.stderr, flush=True)
                 print(part.text, end="", flush=True)
     print(*(f"\n--- sample {output.index + 1} of {n} ---\n{output.text}" for output in outputs[1:]), sep="", flush=True)
     return dataclasses.replace(piece, outputs=outputs)
@@ -98,4 +105,5 @@ def _speed(llm: LLM, result: RequestOutput) -> str:
         return line
     steps = [[prompt + step for length in lengths if step < length] for step in range(1, max(lengths))]
     moved = sum(map(llm._capacity.decode_bytes, steps))
-    return f"{line}, then {(sum(lengths) - len(lengths)) / (total - first):,.1f} tokens/s, {moved / (total - first) / 1e9:,.1f} GB/s"
+    tokens, seconds = sum(map(len, steps)), total - first
+    return f"{line}, then {tokens / seconds:,.1f} tokens/s, {moved / seconds / 1e9:,.1f} GB/s"

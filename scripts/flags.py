@@ -10,6 +10,7 @@ from typing import Any, Literal
 from absl import flags
 
 from ..engine import OptionError, SamplingParams
+from ..engine.openai import with_response_format
 from ..engine.options import EngineOptions, Options, suggest
 from ..model.errors import brief
 from ..model.families import REFERENCE_MODEL
@@ -30,7 +31,7 @@ class _Json(flags.ArgumentParser):
 
 
 class _Length(flags.IntegerParser):
-    def parse(self, argument: str) -> Any:
+    def parse(self, argument: str | int) -> Any:
         return argument if argument == "auto" else super().parse(argument)
 
 
@@ -50,11 +51,12 @@ def define_engine(values: Values) -> None:
     flags.DEFINE_string("model", None, f"A Hub name or a folder. Unset: {DEFAULT_MODEL}.", flag_values=values)
     flags.DEFINE_integer("seed", None, "Makes the sampling repeatable.", flag_values=values)
     flags.DEFINE(_Length(), "max_model_len", None, _help(EngineOptions, "max_model_len"), flag_values=values)
-    _define_fields(values, EngineOptions)
+    define_fields(values, EngineOptions)
 
 
 def define_sampling(values: Values) -> None:
-    _define_fields(values, SamplingParams)
+    define_fields(values, SamplingParams)
+    define_json(values, "response_format", "The form of the answer, in OpenAI's terms.")
 
 
 def _help(options: type[Options], name: str) -> str:
@@ -62,7 +64,7 @@ def _help(options: type[Options], name: str) -> str:
     return f"{field.description}{'' if field.default in (None, []) else f' Default: {field.default}.'}"
 
 
-def _define_fields(values: Values, options: type[Options]) -> None:
+def define_fields(values: Values, options: type[Options]) -> None:
     """Flags default to None, which means unset: the defaults are the option class's, or the checkpoint's."""
     for name, field in options.model_fields.items():
         if name in values:
@@ -103,7 +105,9 @@ def parse(values: Values, arguments: Sequence[str]) -> None:
         _, *stray = values(["headrace", *arguments])
     except flags.UnrecognizedFlagError as error:
         name = error.flagname
-        raise OptionError(f"--{name} is not a flag of this command{suggest(name, values, '--') or '; see --help'}") from None
+        raise OptionError(
+            f"--{name} is not a flag of this command{suggest(name, values, '--') or '; see --help'}"
+        ) from None
     except (flags.Error, UnicodeDecodeError) as error:
         raise OptionError(str(error)) from None
     if stray:
@@ -129,7 +133,7 @@ def given(values: Values, options: type[Options]) -> dict[str, Any]:
 
 def engine_options(values: Values) -> dict[str, Any]:
     """The keywords for `LLM`, checked. With no `--seed`, each run draws afresh."""
-    options = {"seed": None} | given(values, EngineOptions)
+    options: dict[str, Any] = {"seed": None} | given(values, EngineOptions)
     EngineOptions(**options)
     return options
 
@@ -137,6 +141,8 @@ def engine_options(values: Values) -> dict[str, Any]:
 def sampling_settings(values: Values) -> dict[str, Any]:
     """The keywords for `SamplingParams`, checked before any model loads."""
     settings = given(values, SamplingParams)
+    if values.response_format is not None:
+        settings = with_response_format(settings, values.response_format)
     SamplingParams(**settings)
     return settings
 

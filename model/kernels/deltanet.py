@@ -60,7 +60,8 @@ def mix(
         # The rows past the block's end are another sequence's. With g and beta at 0 they leave the state alone.
         x, g, b = (jnp.where(live[:, None], read(a, index, a.dtype), 0) for a in (qkv, log_decay, beta))
         inputs = jnp.concatenate([before.window, x])
-        q, k, v = _split_heads(sum(inputs[j : j + block_size] * taps[j] for j in range(len(taps))), config)
+        shifted = jnp.stack([inputs[j : j + block_size] for j in range(len(taps))], axis=1)
+        q, k, v = _split_heads((shifted * taps).sum(axis=1), config)
         state, result = delta_chunk(before.state, q, k, v, g, b)
         window = lax.dynamic_slice_in_dim(inputs, length, len(taps) - 1)
         slot = batch.slots[start]
@@ -121,7 +122,9 @@ def delta_step(
         return pool, read(pool, slots_of(i + 1), jnp.float32), out
 
     end = jnp.max(jnp.where(slots == NO_SLOT, 0, jnp.arange(len(slots)) + 1))
-    pool, _, out = lax.fori_loop(0, -(-end // n), group, (pool, read(pool, slots_of(0), jnp.float32), jnp.zeros_like(v)))
+    pool, _, out = lax.fori_loop(
+        0, -(-end // n), group, (pool, read(pool, slots_of(0), jnp.float32), jnp.zeros_like(v))
+    )
     return pool, out
 
 

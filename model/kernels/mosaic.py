@@ -7,7 +7,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 WGMMA = plgpu.Layout.WGMMA  # a [64, n] tile, spread over a warpgroup's registers as the tensor cores want it
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)  # vectors that broadcast over such a tile with no shuffle
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # 16-bit operands in shared memory
+# How 16-bit operands lie in shared memory.
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
 def launch(

@@ -12,14 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from safetensors.numpy import save_file
-
 from headrace.checkpoints.checkpoint import open_checkpoint, reference_shape
 from headrace.checkpoints.tensors import TensorFiles
 from headrace.checkpoints.weights import load_params
 from headrace.engine import LLM, CheckpointError
 from headrace.model.families import parse_config
 from headrace.model.params import WeightFormat, specs
+from safetensors.numpy import save_file
 
 
 def tensor_files(folder):
@@ -187,9 +186,9 @@ def test_all_738_tensors_of_the_reference_model(tmp_path, qwen_files):
     files = tensor_files(tmp_path)
     assert files.config == reference_shape().config
     assert sum(len(spec.parts) for spec in specs(files.config)) == 426
-    assert sum(files.read(spec, WeightFormat(jnp.bfloat16).dtype_of(spec)).size for spec in specs(files.config)[1:]) == (
-        4_205_751_296 - 248_320 * 2560
-    )
+    assert sum(
+        files.read(spec, WeightFormat(jnp.bfloat16).dtype_of(spec)).size for spec in specs(files.config)[1:]
+    ) == (4_205_751_296 - 248_320 * 2560)
     assert open_checkpoint(str(tmp_path)).end_ids == {248_044}
 
 

@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 import tiny
-from hypothesis import given, settings
-
 from headrace.engine import CheckpointError, NotEnoughMemoryError, OptionError, device
 from headrace.engine.capacity import choose_format, plan_capacity, working_bytes
 from headrace.engine.device import CPU_DEFAULTS, GPU_DEFAULTS, Memory
@@ -20,6 +18,7 @@ from headrace.model.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.kernels import Kernels
 from headrace.model.params import WeightFormat, abstract_params, size_in_bytes
 from headrace.sched import Limits
+from hypothesis import given, settings
 
 REFERENCE, TINY = parse_config(REFERENCE_SETTINGS), parse_config(tiny.CONFIGS["qwen3_5"])
 BF16, GB = WeightFormat(jnp.bfloat16), 10**9
@@ -94,7 +93,11 @@ def test_a_wobble_in_a_cpus_free_memory_keeps_the_shapes():
 
 def test_auto_dtype():
     choose = lambda gpu, size: choose_format(REFERENCE, EngineOptions(), gpu, Memory(size, size)).dtype  # noqa: E731
-    assert [choose(True, 76 * GB), choose(False, 76 * GB), choose(False, 20 * GB)] == [jnp.bfloat16, jnp.float32, jnp.bfloat16]
+    assert [choose(True, 76 * GB), choose(False, 76 * GB), choose(False, 20 * GB)] == [
+        jnp.bfloat16,
+        jnp.float32,
+        jnp.bfloat16,
+    ]
 
 
 def test_a_containers_limit_counts(tmp_path):

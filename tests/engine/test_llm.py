@@ -9,7 +9,6 @@ import numpy as np
 import parity
 import pytest
 import tiny
-
 from headrace.engine import LLM, NotEnoughMemoryError, OptionError, RequestError, SamplingParams, request
 
 SEEDED = SamplingParams(seed=0, max_tokens=30, ignore_eos=True)
@@ -83,7 +82,10 @@ def test_mismatched_params(llm):
 
 
 def test_streamed_pieces_join_up(llm):
-    prompts, settings = ["a", "bcd"], SEEDED.clone(n=2, logprobs=1, stop=["e", "\ufffd\ufffd\ufffd\ufffd!"], max_tokens=80)
+    prompts, settings = (
+        ["a", "bcd"],
+        SEEDED.clone(n=2, logprobs=1, stop=["e", "\ufffd\ufffd\ufffd\ufffd!"], max_tokens=80),
+    )
     pieces = list(llm.stream(prompts, settings))
     for result in llm.generate(prompts, settings):
         mine = [piece for piece in pieces if piece.request_id == result.request_id]
@@ -180,7 +182,15 @@ def test_threads_share_an_engine(llm):
 def test_nothing_compiles_after_warmup(llm, caplog):
     llm.warmup()
     before, rng = llm.stats().compiles, random.Random(0)
-    options = {"top_k": 70, "top_p": 0.9, "logprobs": 3, "presence_penalty": 1, "logit_bias": {3: 1}, "n": 2, "stop": "a"}
+    options = {
+        "top_k": 70,
+        "top_p": 0.9,
+        "logprobs": 3,
+        "presence_penalty": 1,
+        "logit_bias": {3: 1},
+        "n": 2,
+        "stop": "a",
+    }
     with jax.log_compiles():
         for count in (1, 2, 3, 9, 30):
             prompts = tiny.prompts(*(rng.randint(1, 200) for _ in range(count)))

@@ -8,9 +8,8 @@ import numpy as np
 import parity
 import pytest
 import tiny
-from oracle import Oracle, round_to_int4
-
 from headrace.engine import device
+from oracle import Oracle, round_to_int4
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "llama"])
@@ -92,7 +91,9 @@ def test_bfloat16_stays_near_the_reference_on_its_own_weights(checkpoint):
 def test_results_do_not_depend_on_steps_per_call(llm, checkpoint, monkeypatch):
     for name in ("CPU_DEFAULTS", "GPU_DEFAULTS"):
         monkeypatch.setattr(device, name, dataclasses.replace(getattr(device, name), decode_steps=1))
-    settings = parity.params(60, temperature=1, seed=1, n=2, stop=["e", "a", "Z"], frequency_penalty=1, ignore_eos=False)
+    settings = parity.params(
+        60, temperature=1, seed=1, n=2, stop=["e", "a", "Z"], frequency_penalty=1, ignore_eos=False
+    )
     single, several = (e.generate(tiny.prompts(9, 30), settings) for e in (tiny.engine(checkpoint("qwen3_5")), llm))
     summary = lambda results: [  # noqa: E731
         (o.text, o.token_ids, len(o.logprobs), o.finish_reason, o.stop_reason) for r in results for o in r.outputs

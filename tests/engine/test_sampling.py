@@ -8,11 +8,10 @@ import numpy as np
 import parity
 import pytest
 import tiny
-from hypothesis import given
-from oracle import Oracle
-
 from headrace.engine import OptionError, RequestError, SamplingParams
 from headrace.engine.truncation import top_tokens, truncate
+from hypothesis import given
+from oracle import Oracle
 
 
 def kept_by_sorting(scores, top_k, top_p, min_p):

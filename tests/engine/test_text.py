@@ -8,16 +8,16 @@ import hypothesis.strategies as st
 import pytest
 import sentencepiece
 import tiny
-from huggingface_hub import hf_hub_download
-from hypothesis import given
-
 from headrace.checkpoints.files import locate
-from headrace.engine import CheckpointError, RequestError, SamplingParams
+from headrace.engine import CheckpointError, RequestError, SamplingParams, StructuredOutputsParams
 from headrace.engine.chat_template import ChatTemplate
 from headrace.engine.detokenizer import Detokenizer
 from headrace.engine.frontend import Frontend
+from headrace.engine.grammar import Grammars
 from headrace.engine.options import EngineOptions
 from headrace.engine.tokenizer import load_tokenizer, synthetic_tokenizer
+from huggingface_hub import hf_hub_download
+from hypothesis import given
 
 MIXED = "Swift 社区 🦒 닭갈비"
 
@@ -68,7 +68,12 @@ def llama_json(tmp_path_factory):
         "added_tokens": [tiny.added_token(i, pieces[i]) for i in range(3)],
         "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
         "decoder": {"type": "Sequence", "decoders": decoders},
-        "model": {"type": "BPE", "byte_fallback": True, "vocab": {p: i for i, p in enumerate(pieces)}, "merges": ["▁ a"]},
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {p: i for i, p in enumerate(pieces)},
+            "merges": ["▁ a"],
+        },
     }
     folder = tmp_path_factory.mktemp("llama_json")
     tiny.write_json(folder / "tokenizer.json", spec)
@@ -149,7 +154,9 @@ def test_only_text_that_could_begin_a_stop_is_withheld(smollm2):
 
 @given(st.text("ab é", max_size=20), st.lists(st.text("ab é", min_size=1, max_size=4), min_size=1, max_size=3))
 def test_stops_act_as_if_the_text_came_a_character_at_a_time(smollm2, text, stops):
-    ends = (text[: i - len(s)] for i in range(len(text) + 1) for s in sorted(stops, key=len)[::-1] if text[:i].endswith(s))
+    ends = (
+        text[: i - len(s)] for i in range(len(text) + 1) for s in sorted(stops, key=len)[::-1] if text[:i].endswith(s)
+    )
     assert stream(smollm2, smollm2.encode(text), stop=stops)[0][-1] == next(ends, text)
 
 
@@ -166,6 +173,16 @@ def test_one_start_token(llama_model, tmp_path, caplog):
         assert not caplog.records
         assert starts("<s>sky") == 2
         assert "start token" in caplog.text
+
+
+def test_a_grammar_over_sentencepiece_gets_no_stray_space(llama_model, tmp_path):
+    tokenizer = load_tokenizer(llama_folder(tmp_path, llama_model))
+    form = StructuredOutputsParams(choice=["sky 🦒</s>"])
+    matcher, tokens = Grammars(tokenizer, 310, frozenset([2])).compile(form).deep_copy(), []
+    while (token := matcher.compute_logit_bias().rindex(200)) != 2:
+        assert matcher.consume_token(token)
+        tokens.append(token)
+    assert stream(tokenizer, tokens, tokenizer.encode("The"))[0][-1] == "sky 🦒</s>"
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
@@ -190,7 +207,9 @@ def test_messages_are_data():
     assert render("{{ messages[0].content | tojson }}", [user("é<")]) == '"é<"'
 
 
-@pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ messages.pop() }}", "{% if"])
+@pytest.mark.parametrize(
+    "template", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ messages.pop() }}", "{% if"]
+)
 def test_a_template_runs_no_code(template):
     with pytest.raises(RequestError, match="chat template"):
         render(template, [user("hi")])

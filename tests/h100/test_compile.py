@@ -9,8 +9,6 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import topologies
-
 from headrace.engine.capacity import plan_capacity, working_bytes
 from headrace.engine.device import GPU_DEFAULTS, Memory
 from headrace.engine.options import EngineOptions
@@ -20,6 +18,7 @@ from headrace.model.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.kernels import Kernels, select
 from headrace.model.kernels.linear import matmul
 from headrace.model.params import WeightFormat, abstract_params, size_in_bytes
+from jax.experimental import topologies
 
 CARD = "NVIDIA H100 80GB HBM3"
 TARGET = f"""platform_name: "CUDA" device_description_str: "{CARD}" dnn_version_info {{ major: 9 minor: 10 }}

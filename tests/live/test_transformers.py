@@ -9,13 +9,12 @@ import pytest
 import tiny
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from oracle import Oracle
-
 from headrace.checkpoints.files import locate
 from headrace.engine.chat_template import ChatTemplate
 from headrace.engine.tokenizer import load_tokenizer
 from headrace.model.families import parse_config
+from huggingface_hub import hf_hub_download
+from oracle import Oracle
 
 
 def reference(model):

@@ -12,14 +12,13 @@ import numpy as np
 import parity
 import pytest
 import tiny
-from oracle import Oracle, delta_rule, round_to_int4
-
 from headrace.engine import OptionError, startup
 from headrace.model import int4
 from headrace.model.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.kernels import Kernels, deltanet, select
 from headrace.model.kernels.linear import matmul
 from headrace.model.params import WeightFormat
+from oracle import Oracle, delta_rule, round_to_int4
 
 ON_HOPPER = select._platform_obstacle(jax.devices()[0]) is None
 REFERENCE = parse_config(REFERENCE_SETTINGS)
@@ -154,5 +153,5 @@ def test_selection(monkeypatch, caplog):
     with pytest.raises(OptionError, match="bfloat16"):
         select.select_kernels("pallas", card("9.0"), REFERENCE, WeightFormat(jnp.float32, int4=True))
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    with pytest.raises(OptionError, match="JAX 0.11.2"):
+    with pytest.raises(OptionError, match="need JAX"):
         select.select_kernels("pallas", card("9.0"), REFERENCE, form)

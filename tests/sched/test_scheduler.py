@@ -6,9 +6,8 @@ import random
 
 import hypothesis.strategies as st
 import pytest
-from hypothesis import given, settings
-
 from headrace.sched import Buckets, Limits, Scheduler, Sequence
+from hypothesis import given, settings
 
 BLOCK = 4
 
@@ -22,8 +21,8 @@ class World:
         self.cells, self.states = {}, {}  # what the device's pages and slots hold
         self.stops, self.aborted, self.plans = {}, set(), []
 
-    def add(self, prompt, max_len, stop=None):
-        sequence = Sequence(list(range(prompt)), max_len)
+    def add(self, prompt, max_len, stop=None, steered_from=None):
+        sequence = Sequence(list(range(prompt)), max_len, steered_from)
         self.stops[sequence] = min(stop or max_len, max_len)
         self.scheduler.add(sequence)
         return sequence
@@ -57,6 +56,8 @@ class World:
         sequence, end = row.sequence, row.start + row.count
         assert not sequence.finished
         assert end < sequence.max_len
+        if row.samples and end >= (sequence.steered_from or sequence.max_len):
+            assert (row.samples, len(sequence.tokens)) == (1, end)
         assert row.start == 0 or self.states[row.slot] == (sequence, row.start)
         self.states[row.slot] = sequence, end
         for position in range(row.start, end):
@@ -113,7 +114,8 @@ def test_random_load(seed, slots, pages, chunked, steps):
         action = rng.random()
         if action < 0.35:
             prompt = rng.randint(1, rng.choice([longest - 1, min(3, longest - 1)]))
-            world.add(prompt, rng.randint(prompt + 1, longest), rng.randint(prompt + 1, 2 * longest))
+            steered_from = rng.choice([None, None, rng.randint(prompt, longest)])
+            world.add(prompt, rng.randint(prompt + 1, longest), rng.randint(prompt + 1, 2 * longest), steered_from)
         elif action < 0.42 and world.stops:
             world.abort(rng.choice(list(world.stops)))
         elif action < 0.44:

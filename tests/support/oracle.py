@@ -95,7 +95,9 @@ class Oracle:
         q, k = (a.reshape(n, key_heads, dim)[:, np.arange(heads) // (heads // key_heads)] for a in (q, k))
         q, k = (a / np.sqrt((a**2).sum(-1, keepdims=True) + 1e-6) for a in (q, k))
         beta = 1 / (1 + np.exp(-self.linear(x, f"{at}.in_proj_b")))
-        g = -np.exp(self.w[f"{at}.A_log"]) * np.logaddexp(0, self.linear(x, f"{at}.in_proj_a") + self.w[f"{at}.dt_bias"])
+        g = -np.exp(self.w[f"{at}.A_log"]) * np.logaddexp(
+            0, self.linear(x, f"{at}.in_proj_a") + self.w[f"{at}.dt_bias"]
+        )
         v = v.reshape(n, heads, -1)
         _, out = delta_rule(np.zeros((heads, v.shape[-1], dim)), q / np.sqrt(dim), k, v, np.exp(g), beta)
         out = self.norm(out, f"{at}.norm").reshape(n, -1) * silu(self.linear(x, f"{at}.in_proj_z"))

@@ -2,7 +2,6 @@
 
 import numpy as np
 import tiny
-
 from headrace.engine import SamplingParams
 
 TOLERANCE = 1e-3

@@ -1,0 +1,63 @@
+# Each target makes the environment that it needs, if that is missing.
+
+# $(call python,VERSIONS): the first interpreter of these versions that runs, on PATH or among pyenv's.
+python = $(shell for v in $(1); do \
+	for p in python$$v "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/$$v*/bin/python python3; do \
+	"$$p" -c "import sys, ensurepip; sys.exit(not sys.version.startswith('$$v.'))" 2>/dev/null \
+	&& { echo "$$p"; exit; }; done; done)
+NEW := 3.12 3.13 3.14 3.15
+PYTHON ?= $(call python,$(NEW) 3.11)
+CUDA = $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda12)
+PROMPT ?= Why is the sky blue?
+export PROMPT
+
+# $(call environment,INTERPRETER,REQUIREMENTS)
+define environment
+	@test -n "$(1)" || { echo "$(@D) needs another Python: see the top of the Makefile, or set PYTHON" >&2; exit 1; }
+	@echo "Installing into $(@D), which takes a minute or more" >&2
+	@test -x $(@D)/bin/pip || "$(1)" -m venv $(@D)
+	@$(@D)/bin/pip install $(2) > $(@D)/install.log 2>&1 || { tail -n 30 $(@D)/install.log >&2; exit 1; }
+	@touch $@
+endef
+
+.PHONY: run test lint test-live check-h100 check-wheel
+
+run: .venv/installed
+	@.venv/bin/headrace chat --prompt="$$PROMPT" --temperature=0 --max_tokens=256 $(FLAGS)
+
+test: .venv/installed
+	.venv/bin/pytest -q -n 2 --dist loadfile
+
+# mypy needs the five folders under their namespace.
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	mkdir -p build/types && ln -sfn ../.. build/types/headrace
+	MYPYPATH=build/types .venv/bin/mypy --explicit-package-bases \
+		$(addprefix -p headrace.,checkpoints engine model sched scripts)
+
+# Python 3.11 gets JAX 0.10, whose CPU backend copies arrays in other cases, so the memory tests run here too.
+test-live: .venv-live/installed
+	.venv-live/bin/pytest -q -n 2 tests/live tests/engine/test_capacity.py tests/engine/test_text.py
+
+check-h100: .venv-h100/installed
+	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q tests/h100
+
+# Builds a wheel of the tracked files and answers a question with it, outside the checkout.
+check-wheel: .venv/installed
+	d=$$(mktemp -d) && trap 'rm -rf "$$d"' EXIT && mkdir "$$d/source" && git ls-files | tar -cT - | tar -xC "$$d/source" \
+	&& .venv/bin/pip install -q --no-deps --target "$$d/site" "$$d/source" && cd "$$d" \
+	&& PYTHONPATH="$$d/site:$$($(CURDIR)/.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')" \
+	$(CURDIR)/.venv/bin/python -S site/bin/headrace chat --prompt="What is the capital of France?" --temperature=0 \
+	| grep Paris
+
+.venv/installed: setup.cfg
+	$(call environment,$(PYTHON),-e '.[test$(comma)lint$(CUDA)]')
+
+.venv-live/installed: setup.cfg
+	$(call environment,$(call python,3.11),torch==2.13.0 -e '.[test$(comma)reference]')
+
+.venv-h100/installed: setup.cfg
+	$(call environment,$(call python,$(NEW)),-e '.[test$(comma)cuda12]')
+
+comma := ,

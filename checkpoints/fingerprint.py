@@ -1,0 +1,24 @@
+"""Tells whether two sets of model files are the same, wherever they are kept."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from .files import SMALL_FILES, Source
+from .tensors import shards
+
+
+def fingerprint(source: Source, *, weights: bool) -> str:
+    """A hash of the config and tokenizer files and, if asked, of every byte of the weights."""
+    paths = [source.folder / name for name in SMALL_FILES if (source.folder / name).exists()]
+    hashes = [f"{path.name} {_sha256(path)}" for path in paths + (shards(source) if weights else [])]
+    return hashlib.sha256("\n".join(sorted(hashes)).encode()).hexdigest()[:32]
+
+
+def _sha256(path: Path) -> str:
+    stored = Path(os.path.realpath(path))
+    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
+        return stored.name  # the Hub's cache names a large file for its SHA-256
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""Offline jobs: a file of prompts in, a file of results out."""

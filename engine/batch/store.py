@@ -1,0 +1,243 @@
+"""A job's output file, which is also its record of what is finished.
+
+Each result holds its input's line number and digest, so one append finishes a line and nothing else has to agree with
+it. The state file beside the output never changes during a job: it says which model and settings the results are from.
+"""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...model.errors import BatchError, brief
+
+log = logging.getLogger("headrace")
+
+FORMAT_VERSION = 1
+_SYNC_SECONDS = 5  # the most work that a power cut can cost
+_START_AGAIN = "choose another output, or set overwrite to start again"
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to `str.splitlines`, if not to JSON
+
+
+def encode(result: Mapping[str, Any]) -> bytes:
+    try:
+        return json.dumps(result, ensure_ascii=False, allow_nan=False).translate(_LINE_BREAKS).encode() + b"\n"
+    except ValueError:  # a carried field holds NaN or half of a surrogate pair
+        return json.dumps(_finite(result)).encode() + b"\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class _Entry(NamedTuple):
+    line: int
+    digest: int
+    failed: bool
+    offset: int
+    length: int
+
+
+class Stream:
+    """An output that can't be read back, such as stdout, and so can't be resumed."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.finished, self.failed = path, dict[int, int](), 0
+        self._descriptor = self._open()
+
+    def _open(self) -> int:
+        return os.dup(1) if self.path == "-" else os.open(self.path, os.O_WRONLY | os.O_APPEND)
+
+    def begin(self) -> None:
+        """Called when the job is sure to go ahead, before the first append."""
+
+    def append(self, results: Iterable[Mapping[str, Any]]) -> None:
+        data = memoryview(b"".join(map(encode, results)))
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+    def put_in_order(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class Store(Stream):
+    """Locks the output and reads it. Nothing on disk changes before `begin`.
+
+    `finished` has the input's digest for each line that has a result, and `failed` counts those that are errors.
+    """
+
+    def __init__(self, path: str, identity: Mapping[str, Any], *, overwrite: bool, retry_failed: bool) -> None:
+        self._file = Path(os.path.realpath(path))
+        self._state = self._file.with_name(self._file.name + ".state")
+        self._created = not self._file.exists()
+        super().__init__(path)
+        self._identity, self._retry_failed = json.loads(json.dumps(identity)), retry_failed
+        self._resuming = not overwrite and self._size() > 0
+        self._whole_until, self._synced = 0, time.monotonic()  # the bytes before the first that must go
+        self._gaps = False  # results to keep lie beyond those
+        try:
+            if self._resuming:
+                self._check_state()
+                self._read()
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+
+    def _open(self) -> int:
+        while True:
+            descriptor = self._locked(self._file)
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor), os.stat(self._file)):
+                    return descriptor
+            os.close(descriptor)  # the last holder replaced the file between our opening and locking it
+
+    def _locked(self, file: Path) -> int:
+        import fcntl
+
+        descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system drops it when the process dies
+        except BlockingIOError:
+            os.close(descriptor)
+            raise BatchError(f"another job is writing {self.path}; wait for it, or choose another output") from None
+        return descriptor
+
+    def _size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def _check_state(self) -> None:
+        try:
+            state = json.loads(self._state.read_bytes())
+            version = state["format_version"]
+            earlier = dict(state["job"]) if version == FORMAT_VERSION else {}
+        except FileNotFoundError:
+            raise BatchError(
+                f"{self.path} exists, and has no {self._state.name} to resume from; {_START_AGAIN}"
+            ) from None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise BatchError(f"{self._state} is damaged; {_START_AGAIN}") from None
+        if version != FORMAT_VERSION:
+            raise BatchError(f"{self._state} has format version {brief(version)}; upgrade headrace to resume this job")
+        for key in sorted(earlier.keys() | self._identity.keys()):
+            if (was := earlier.get(key)) != (now := self._identity.get(key)):
+                was, now = ("unset" if value is None else brief(value) for value in (was, now))
+                raise BatchError(
+                    f"can't resume {self.path}: {key} was {was} and is now {now}; restore it, or {_START_AGAIN}"
+                )
+
+    def _entries(self) -> Iterator[_Entry]:
+        """The results to keep. It passes over a line that a crash cut short, or a power cut left as zeros."""
+        offset = 0
+        with open(self._file, "rb") as file:
+            for number, data in enumerate(file, start=1):
+                start, offset = offset, offset + len(data)
+                try:
+                    result = json.loads(data)
+                except (ValueError, RecursionError):
+                    continue
+                match result:
+                    case {"line": int(line), "input_digest": str(digest)} if len(digest) == 16 and not digest.strip(
+                        _HEX
+                    ):
+                        if data.endswith(b"\n"):
+                            yield _Entry(line, int(digest, 16), bool(result.get("error")), start, len(data))
+                    case _ if data.endswith(b"\n"):
+                        raise BatchError(f"line {number} of {self.path} is no result of this job; {_START_AGAIN}")
+
+    def _kept(self) -> Iterator[_Entry]:
+        return (entry for entry in self._entries() if not (entry.failed and self._retry_failed))
+
+    def _read(self) -> None:
+        for entry in self._kept():
+            if entry.line in self.finished:
+                raise BatchError(f"{self.path} has two results for line {entry.line}; remove one, or {_START_AGAIN}")
+            self.finished[entry.line] = entry.digest
+            self.failed += entry.failed
+            self._gaps |= entry.offset != self._whole_until
+            self._whole_until += 0 if self._gaps else entry.length
+
+    def begin(self) -> None:
+        if self._gaps:
+            log.info("Removing damaged or failed results from %s; their lines will run again", self.path)
+            self._rewrite(self._kept())
+        else:
+            os.ftruncate(self._descriptor, self._whole_until)
+            os.fsync(self._descriptor)  # old results are gone before new settings stand beside them
+        if not self._resuming:
+            with self._replacing(self._state) as descriptor, open(descriptor, "w") as file:
+                json.dump({"format_version": FORMAT_VERSION, "job": self._identity}, file, indent=1)
+                file.flush()
+                os.fsync(descriptor)
+        self._created = False
+
+    def append(self, results: Iterable[Mapping[str, Any]]) -> None:
+        size = self._size()
+        try:
+            super().append(results)
+        except BaseException:
+            with contextlib.suppress(OSError):  # if this fails too, resuming repairs it
+                os.ftruncate(self._descriptor, size)
+            raise
+        if time.monotonic() - self._synced > _SYNC_SECONDS:
+            os.fsync(self._descriptor)
+            self._synced = time.monotonic()
+
+    def put_in_order(self) -> None:
+        entries = list(self._entries())
+        if (ordered := sorted(entries)) != entries:
+            self._rewrite(ordered)
+
+    def _rewrite(self, entries: Iterable[_Entry]) -> None:
+        """The new file is locked before it takes the output's name."""
+        with self._replacing(self._file) as descriptor, open(os.dup(descriptor), "ab") as file:
+            os.fchmod(descriptor, stat.S_IMODE(os.fstat(self._descriptor).st_mode))
+            file.writelines(os.pread(self._descriptor, entry.length, entry.offset) for entry in entries)
+            file.flush()
+            os.fsync(descriptor)
+        os.close(self._descriptor)
+        self._descriptor = descriptor
+
+    @contextlib.contextmanager
+    def _replacing(self, target: Path) -> Iterator[int]:
+        """A file that takes the target's place in one step, once it is whole. The caller closes it."""
+        partial = target.with_name(f".{target.name}.partial")
+        partial.unlink(missing_ok=True)
+        descriptor = self._locked(partial)
+        try:
+            yield descriptor
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def close(self) -> None:
+        try:
+            if self._created:
+                self._file.unlink(missing_ok=True)
+            os.fsync(self._descriptor)
+        finally:
+            super().close()
+
+
+_HEX = "0123456789abcdef"
+
+
+def is_stream(path: str) -> bool:
+    return path in ("-", "/dev/stdout") or (os.path.exists(path) and not os.path.isfile(path))

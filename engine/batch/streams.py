@@ -1,0 +1,148 @@
+"""Opens an input as bytes or as lines of text: a file or stdin, compressed or not, in whichever encoding."""
+
+import bz2
+import codecs
+import collections
+import contextlib
+import gzip
+import io
+import itertools
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...model.errors import BatchError
+
+MAX_LINE = 1 << 24  # characters of one record. A million tokens of context are about a quarter of that
+TOO_LONG = f"it is over the limit of {MAX_LINE:,} characters"
+
+_PACKED = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_FOREIGN = {
+    b"PK\x03\x04": "a zip file or an Excel workbook; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; pipe it in with `zstd -dc`",
+}
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+# Stands in for bytes that aren't text, so that only their own line fails. No decoder yields a lone surrogate.
+_UNDECODABLE = "\udcff"
+codecs.register_error("headrace-mark", lambda error: (_UNDECODABLE, error.end))
+
+
+class Record(NamedTuple):
+    """One request of the input, or the reason why it can't be read."""
+
+    line: int  # where it begins, from 1. In a JSON array or a Parquet file: its place among the records
+    default_id: int
+    fields: dict[str, Any]
+    error: str | None = None
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream with its first bytes put back. A pipe can't seek, and `peek` may give less than is needed."""
+
+    def __init__(self, head: bytes, rest: Any) -> None:
+        self._head, self._rest = head, rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data, self._head = self._head[: len(buffer)] or self._rest.read1(len(buffer)), self._head[len(buffer) :]
+        buffer[: len(data)] = data
+        return len(data)
+
+
+@contextlib.contextmanager
+def open_bytes(path: str) -> Iterator[tuple[Any, bytes]]:
+    """Gives the unpacked stream and its first bytes. "-" is stdin. Failures while reading become `BatchError`."""
+    try:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+            stream, head = _with_head(file)
+            for magic, unpack in _PACKED.items():
+                if head.startswith(magic):
+                    stream, head = _with_head(unpack(stream))  # type: ignore[operator]
+            for magic, what in _FOREIGN.items():
+                if head.startswith(magic):
+                    raise BatchError(f"{path} is {what}")
+            yield stream, head
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise BatchError(f"can't read {path}: {reason}") from None
+
+
+def _with_head(stream: Any) -> tuple[Any, bytes]:
+    head = stream.read(8)
+    if stream.seekable() and isinstance(stream, io.BufferedReader):
+        stream.seek(-len(head), io.SEEK_CUR)
+        return stream, head
+    return io.BufferedReader(_Rejoined(head, stream)), head
+
+
+class Lines:
+    """Numbered lines, each ending in a newline however the file ends them. One over the limit comes cut short."""
+
+    def __init__(self, stream: Any, head: bytes, encoding: str | None) -> None:
+        self.encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding or _guess(head))
+        self._text = io.TextIOWrapper(stream, self.encoding, errors="headrace-mark", newline=None)
+        self._put_back: collections.deque[tuple[int, str]] = collections.deque()
+        self._number, self._inside_line = 0, False
+
+    def __iter__(self) -> "Lines":
+        return self
+
+    def __next__(self) -> tuple[int, str]:
+        if self._put_back:
+            return self._put_back.popleft()
+        while self._inside_line:
+            self._read()
+        if not (line := self._read()):
+            raise StopIteration
+        self._number += 1
+        return self._number, line if self._inside_line else line.lstrip("\ufeff")  # joined files have marks inside
+
+    def _read(self) -> str:
+        line = self._text.readline(MAX_LINE + 2)
+        self._inside_line = len(line) == MAX_LINE + 2 and not line.endswith("\n")
+        return line
+
+    def put_back(self, lines: list[tuple[int, str]]) -> None:
+        self._put_back.extendleft(reversed(lines))
+
+    def peek(self, count: int) -> list[str]:
+        """The next lines that aren't blank. Blank ones before the first are dropped."""
+        lines = list(itertools.islice(itertools.dropwhile(lambda item: not item[1].strip(), self), count))
+        self.put_back(lines)
+        return [text.lstrip("\ufeff") for _, text in lines if text.strip()]
+
+    def pieces(self) -> Iterator[str]:
+        """The rest of the text with no regard for lines, for a JSON array that may be one long line."""
+        while self._put_back:
+            yield self._put_back.popleft()[1]
+        yield from iter(lambda: self._text.read(1 << 16), "")
+
+    def fault(self, text: str) -> str | None:
+        """What makes a record's text unusable, if anything."""
+        if len(text) > MAX_LINE + 1:
+            return TOO_LONG
+        if _UNDECODABLE in text or "\0" in text:
+            return f"it is not {self.encoding} text; save the file as UTF-8, or set encoding (Excel's is often cp1252)"
+        return None
+
+
+def _guess(head: bytes) -> str:
+    """With no mark, UTF-16 and UTF-32 show in the zero bytes of their first characters."""
+    patterns = {
+        "utf-32-le": b"[^\0]\0\0\0",
+        "utf-32-be": b"\0\0\0[^\0]",
+        "utf-16-le": b"[^\0]\0",
+        "utf-16-be": b"\0[^\0]",
+    }
+    return next((name for name, pattern in patterns.items() if re.match(pattern, head)), "utf-8")

@@ -1,0 +1,106 @@
+"""Follows one output through its thinking and its answer, and says which tokens may not come next."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from .grammar import Grammar, error_of
+from .tokenizer import Tokenizer
+
+
+class Phase(enum.Enum):
+    UNDECIDED = enum.auto()  # the first token may open a thought
+    THINKING = enum.auto()
+    BETWEEN = enum.auto()  # the thought has just closed; a token of blank lines may follow
+    ANSWERING = enum.auto()
+
+
+def first_phase(tokenizer: Tokenizer, prompt: Sequence[int], may_open: bool) -> Phase:
+    """Some templates end the prompt with the opening tag, or with an empty thought. Others leave it to the model."""
+    if tokenizer.think_ids is None:
+        return Phase.ANSWERING
+    last = next((token for token in reversed(prompt) if not tokenizer.piece_bytes(token).isspace()), None)
+    if last == tokenizer.think_ids[0]:
+        return Phase.THINKING
+    return Phase.UNDECIDED if may_open and last != tokenizer.think_ids[1] else Phase.ANSWERING
+
+
+class Guide:
+    """A grammar binds the answer alone. A budget forces the closing tag."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        stop_ids: frozenset[int],
+        phase: Phase,
+        grammar: Grammar | None,
+        budget: int | None,
+        position: int,
+    ) -> None:
+        self._tokenizer, self._vocab_size, self._stop_ids = tokenizer, vocab_size, stop_ids
+        self._opening, self._closing = tokenizer.think_ids or (-1, -1)
+        self._grammar, self._matcher = grammar, None
+        self._position = position  # of the next token
+        self._deadline = None if budget is None else position + budget + (phase is Phase.UNDECIDED)
+        self.phase, self.thought = phase, phase is Phase.THINKING
+        self.failure: str | None = None
+
+    def steered_from(self) -> int | None:
+        """With a grammar, that is now: any token may close the thought, and the next must then fit the grammar."""
+        if self._grammar is not None:
+            return self._position
+        return self._deadline if self.phase in (Phase.UNDECIDED, Phase.THINKING) else None
+
+    def banned(self) -> np.ndarray | None:
+        """A bit for each id that may not come next, lowest bit first."""
+        if self.phase is Phase.THINKING:
+            if self._deadline is not None and self._position >= self._deadline:
+                return ~self._bits([self._closing])
+            return None if self._grammar is None else self._bits(self._stop_ids)  # to stop, there must be an answer
+        if self._grammar is None:
+            return None
+        allowed = np.frombuffer(self._started().compute_bitmask(), np.uint8)[: -(-self._vocab_size // 8)]
+        if self.phase is Phase.UNDECIDED:
+            allowed = allowed | self._bits([self._opening])
+        if self.phase is Phase.BETWEEN:
+            allowed = allowed | self._bits(filter(self._is_gap, self._tokenizer.encode("\n\n", False)))
+        return ~allowed
+
+    def advance(self, token: int) -> Literal["reasoning", "answer"] | None:
+        """Returns the part that the token's text belongs to. The tags, and the gap after them, belong to neither."""
+        self._position += 1
+        if self.phase is Phase.THINKING:
+            if token == self._closing:
+                self.phase = Phase.BETWEEN
+            return None if token == self._closing else "reasoning"
+        if self.phase is Phase.UNDECIDED and token == self._opening:
+            self.phase, self.thought = Phase.THINKING, True
+            return None
+        if self.phase is Phase.BETWEEN and self._is_gap(token):
+            self.phase = Phase.BETWEEN if self._grammar is None else Phase.ANSWERING
+            return None
+        self.phase = Phase.ANSWERING
+        if self._grammar is not None and (not self._started().consume_token(token) or self._started().is_error()):
+            self.failure = f"the answer could not be kept to its structure: {error_of(self._started())}"
+        return "answer"
+
+    def release(self) -> None:
+        self._matcher = None
+
+    def _started(self) -> Grammar:
+        """A matcher takes memory, so only outputs that are running have one."""
+        if self._matcher is None:
+            assert self._grammar is not None
+            self._matcher = self._grammar.deep_copy()
+        return self._matcher
+
+    def _is_gap(self, token: int) -> bool:
+        return set(self._tokenizer.piece_bytes(token)) == {ord("\n")}
+
+    def _bits(self, tokens: Iterable[int]) -> np.ndarray:
+        chosen = np.zeros(self._vocab_size, bool)
+        chosen[list(tokens)] = True
+        return np.packbits(chosen, bitorder="little")

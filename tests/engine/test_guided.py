@@ -1,0 +1,146 @@
+"""Structured output and thinking. A random model follows no format by itself, so any order here is the mask's."""
+
+import json
+import re
+
+import jsonschema
+import pydantic
+import pytest
+import tiny
+from headrace.engine import OptionError, RequestError, SamplingParams, StructuredOutputsParams
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 5},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "tags": {"type": "array", "items": {"enum": ["é", None]}, "maxItems": 2},
+    },
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def outputs(llm, form, **settings):
+    params = SamplingParams(**{"structured_outputs": form, "n": 6, "seed": 0} | settings)
+    return llm.generate("x", params)[0].outputs
+
+
+def test_json_schema(llm):
+    replies = outputs(llm, StructuredOutputsParams(json=SCHEMA))
+    assert len({reply.text for reply in replies}) == 6
+    for reply in replies:
+        assert reply.finish_reason == "stop"
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+
+
+def test_a_schema_as_text_or_as_a_model(llm):
+    class Verdict(pydantic.BaseModel, extra="forbid"):
+        ok: bool
+
+    for schema in (Verdict, json.dumps(Verdict.model_json_schema())):
+        assert {reply.text for reply in outputs(llm, {"json": schema})} <= {'{"ok": true}', '{"ok": false}'}
+
+
+def test_regex_and_choice(llm):
+    assert all(re.fullmatch(r"[0-9]{3}-[a-cé]{2}", r.text) for r in outputs(llm, {"regex": "[0-9]{3}-[a-cé]{2}"}))
+    choices = ["a.*", 'say "🦒"\n', "<think>"]
+    assert {reply.text for reply in outputs(llm, {"choice": choices}, n=30, temperature=2)} == set(choices)
+
+
+def test_a_cut_off_structure_says_length(llm):
+    assert {reply.finish_reason for reply in outputs(llm, {"json": SCHEMA}, max_tokens=4)} == {"length"}
+
+
+def test_unconstrained_neighbours_keep_their_results(llm):
+    free, bound = SamplingParams(seed=1, max_tokens=40), SamplingParams(seed=1, structured_outputs={"json": SCHEMA})
+    alone = [llm.generate("a", params)[0].outputs for params in (free, bound)]
+    assert [result.outputs for result in llm.generate(["a"] * 6, [free, bound] * 3)] == alone * 3
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"regex": "("},
+        {"json": {"type": "thing"}},
+        {"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
+        {"json": {"$ref": "#/nowhere"}},
+        {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
+    ],
+)
+def test_a_structure_that_cannot_be_enforced_is_refused(llm, form):
+    with pytest.raises(RequestError, match="can't be enforced"):
+        outputs(llm, form)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"structured_outputs": {}},
+        {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+        {"structured_outputs": {"grammar": "a"}},
+        {"structured_outputs": {"json": "{"}},
+        {"structured_outputs": {"regex": "a"}, "ignore_eos": True},
+    ],
+)
+def test_bad_structure_settings(settings):
+    with pytest.raises(OptionError, match="structured"):
+        SamplingParams(**settings)
+
+
+def think(llm, favourite=65, enable_thinking=True, **settings):
+    """The model says its favourite token whenever it may."""
+    params = SamplingParams(**{"temperature": 0, "logit_bias": {favourite: 100}, "max_tokens": 12} | settings)
+    return llm.chat(HELLO, params, enable_thinking=enable_thinking)[0].outputs[0]
+
+
+def parts(output):
+    return output.reasoning, output.text, output.finish_reason, output.reasoning_truncated
+
+
+@pytest.mark.parametrize("budget", [0, 1, 5, 6])
+def test_a_budget_ends_the_thought(llm, budget):
+    output = think(llm, thinking_token_budget=budget)
+    assert parts(output) == ("A" * budget, "A" * (11 - budget), "length", False)
+    assert output.token_ids.index(tiny.END_THINK) == budget
+
+
+def test_a_reply_cut_off_while_thinking(llm):
+    assert parts(think(llm)) == ("A" * 12, "", "length", True)
+    assert parts(think(llm, tiny.IM_END)) == ("", "", "stop", True)
+    assert parts(think(llm, enable_thinking=False)) == (None, "A" * 12, "length", False)
+
+
+def test_stops_wait_for_the_answer(llm):
+    assert parts(think(llm, thinking_token_budget=5, stop="AA")) == ("AAAAA", "", "stop", False)
+
+
+def test_the_model_may_open_the_thought_itself(llm):
+    output = think(llm, tiny.THINK, None, thinking_token_budget=2, structured_outputs={"choice": ["no"]})
+    assert parts(output) == ("<think><think>", "no", "stop", False)
+
+
+def test_a_structure_binds_only_the_answer(llm):
+    settings = {"thinking_token_budget": 3, "structured_outputs": {"choice": ["no"]}}
+    assert parts(think(llm, **settings)) == ("AAA", "no", "stop", False)
+    assert parts(think(llm, 10, **settings)) == ("", "no", "stop", False)  # blank lines around the tag are dropped
+    assert think(llm, tiny.IM_END, **settings).text == "no"
+
+
+def test_reasoning_streams_apart(llm):
+    prompt, params = (
+        {"messages": HELLO, "enable_thinking": True},
+        SamplingParams(seed=0, thinking_token_budget=9, max_tokens=20),
+    )
+    (whole,), pieces = llm.generate(prompt, params)[0].outputs, [p.outputs[0] for p in llm.stream(prompt, params)]
+    assert "".join(piece.reasoning for piece in pieces) == whole.reasoning != ""
+    assert "".join(piece.text for piece in pieces) == whole.text != ""
+
+
+def test_thinking_needs_a_model_that_can(llm, monkeypatch):
+    with pytest.raises(RequestError, match="no switch for thinking"):
+        llm.chat(HELLO, chat_template="{{ messages[0].content }}", enable_thinking=True)
+    monkeypatch.setattr(llm.get_tokenizer(), "think_ids", None)
+    with pytest.raises(RequestError, match="needs a thinking model"):
+        think(llm, thinking_token_budget=1)

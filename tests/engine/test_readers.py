@@ -1,0 +1,203 @@
+"""A job's input, in the ways that people and their programs save it."""
+
+import bz2
+import csv
+import datetime
+import gzip
+import io
+import json
+
+import hypothesis.strategies as st
+import pyarrow
+import pyarrow.parquet
+import pytest
+from headrace.engine import BatchError
+from headrace.engine.batch import json_reader, streams
+from headrace.engine.batch.reader import Reader
+from hypothesis import given, settings
+
+ROWS = [{"id": "a", "prompt": 'Say "héllo", 社区; {x}\tthen\nstop'}, {"id": "b", "prompt": " two\u2028[ "}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+
+    def run(name, data, input_format=None, encoding=None, wanted=(("prompt",),)):
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return list(Reader(str(folder / name), input_format, encoding, wanted).records())
+
+    return run
+
+
+def table(rows=ROWS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([list(ROWS[0]), *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def parquet(rows):
+    data = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data)
+    return data.getvalue()
+
+
+LAYOUTS = {
+    "lines.jsonl": JSONL,
+    "blank.jsonl": "\n \n" + JSONL.replace("}\n", "}\n\n").rstrip(),
+    "joined.jsonl": JSONL.replace("}\n{", "}\n\ufeff{"),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": "[\n" + JSONL.replace("}\n", "},\n") + "]",
+    "jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "unnamed": JSONL,
+    "commas.csv": table(),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": "sep=;\n" + table(delimiter=";"),
+    "titled.csv": "Prompts, for May\n,\n\n" + table() + ",\n\n",
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
+    "tabs.tsv": table(delimiter="\t"),
+    "excel.txt": table(delimiter="\t"),
+}
+SAVES = {
+    "plain": str.encode,
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16, no mark": lambda text: text.encode("utf-16-be"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_save_reads_the_same(read, name):
+    for save in SAVES.values():
+        assert [(r.fields, r.error) for r in read(name, save(LAYOUTS[name]))] == [(row, None) for row in ROWS]
+
+
+def test_parquet(read):
+    assert [r.fields for r in read("a.parquet", parquet(ROWS))] == ROWS
+    assert [r.fields for r in read("unnamed", gzip.compress(parquet(ROWS)))] == ROWS
+    (record,) = read("a.parquet", parquet([{"prompt": b"x", "day": datetime.date(2026, 1, 2)}]))
+    assert record.fields == {"prompt": "x", "day": "2026-01-02"}
+
+
+def test_plain_text(read):
+    records = read("a.txt", 'one, "two"\r\n\r\n {three}; \r\n')
+    assert [(r.default_id, r.fields) for r in records] == [(1, {"prompt": 'one, "two"'}), (3, {"prompt": " {three}; "})]
+
+
+def test_one_column_keeps_its_commas(read):
+    assert [r.fields for r in read("a.csv", 'Prompt\na, b; c\n"d\ne"\n')] == [{"Prompt": "a, b; c"}, {"Prompt": "d\ne"}]
+
+
+def test_a_tsv_with_no_quoting(read):
+    assert [r.fields["prompt"] for r in read("a.tsv", 'id\tprompt\n1\t"Hi" she said\n2\t"open\n3\tx\n')] == [
+        '"Hi" she said',
+        '"open',
+        "x",
+    ]
+
+
+def nested(depth):
+    return '{"a":' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (b'{"prompt": "a"', "not valid JSON"),
+        (b"[1, 2]", "must be a JSON object"),
+        (b'{"prompt": "a", "prompt": "b"}', "twice"),
+        (b'{"prompt": "caf\xe9"}', "not utf-8 text"),
+        (b'{"a": ' + b"1" * 5000 + b"}", "limit"),
+        (nested(json_reader.MAX_DEPTH + 1).encode(), "nested deeper"),
+        (nested(10**6).encode(), "nested deeper"),
+        (b'{"prompt": "' + b"x" * streams.MAX_LINE + b'"}', "over the limit"),
+    ],
+    ids=lambda value: str(value[:15]),
+)
+def test_a_bad_json_line_fails_alone(read, bad, message):
+    good = nested(json_reader.MAX_DEPTH).encode()
+    records = read("a.jsonl", b"\n".join([bad, good, bad, good]))
+    assert [(r.line, message in (r.error or "")) for r in records] == [(1, True), (2, False), (3, True), (4, False)]
+    assert [r.error for r in records[1::2]] == [None, None]
+
+
+def test_a_bad_item_of_an_array_fails_alone(read):
+    assert [bool(r.error) for r in read("a.json", '[{"a": 1}, 7, {"a": oops}, {"a": "]"}]')] == [
+        False,
+        True,
+        True,
+        False,
+    ]
+
+
+def test_a_bad_row_fails_alone(read):
+    records = read("a.csv", b'id,prompt\n1,"never closed\n2,a,b\n3,caf\xe9\n4,"fine, this"\n')
+    assert [r.line for r in records] == [2, 3, 4, 5]
+    for record, cause in zip(records, ("quotes", "3 cells", "cp1252"), strict=False):
+        assert cause in record.error
+    assert records[3].fields == {"id": "4", "prompt": "fine, this"}
+    assert read("a.csv", b"prompt\ncaf\xe9\n", encoding="cp1252")[0].fields == {"prompt": "café"}
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", "question,answer\n1,2\n", "prompt_column"),
+        ("a.csv", "prompt,Prompt\n1,2\n", "two columns"),
+        ("a.csv", b"PK\x03\x04....", "Excel"),
+        ("a.txt", "My list\n" + JSONL, "plain text or JSONL"),
+        ("a.json", json.dumps(ROWS)[:-1], "cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut short"),
+        ("a.parquet", parquet(ROWS)[:-9], "Parquet"),
+    ],
+    ids=lambda value: str(value[:15]),
+)
+def test_a_file_that_cannot_be_read_says_why(read, name, data, message):
+    with pytest.raises(BatchError, match=message):
+        read(name, data)
+
+
+FRAGMENTS = [b"{", b"}", b"[", b"]", b'"', b",", b";", b"\t", b"\n", b"\r", b"\\", b"\0", b"\xff\xfe", b"prompt", b":1"]
+junk = st.lists(st.sampled_from(FRAGMENTS) | st.binary(max_size=3), max_size=25).map(b"".join)
+
+
+@settings(max_examples=600)
+@given(
+    st.sampled_from([b"", b"prompt\n", b"id,prompt\n", b"[{", b"\x1f\x8b", b"PAR1\x15", b"\xff\xfe"]),
+    junk,
+    st.sampled_from([None, "jsonl", "csv", "parquet", "text"]),
+)
+def test_any_bytes_give_records_or_a_clear_error(read, start, rest, input_format):
+    try:
+        lines = [record.line for record in read("junk", start + rest, input_format)]
+    except BatchError as error:
+        assert "junk" in str(error)
+    else:
+        assert lines == sorted(set(lines))
+
+
+@settings(max_examples=300)
+@given(st.lists(junk.map(lambda data: data.replace(b"\r", b"").replace(b"\n", b"")), max_size=6))
+def test_no_line_is_lost(read, lines):
+    data = b"".join(b"x" + line + b"\n" for line in [b"xxxxxxx", *lines])
+    for input_format in ("jsonl", "text"):
+        assert [record.line for record in read("junk", data, input_format)] == list(range(1, len(lines) + 2))
+    # A row may span lines, but then its cells hold them.
+    records = read("junk.csv", b"prompt,b\n" + data)
+    spans = [1 + "".join(record.fields.values()).count("\n") for record in records]
+    assert [record.line for record in records] == [2 + sum(spans[:i]) for i in range(len(records))]
+    assert sum(spans) == len(lines) + 1
+
+
+@given(st.lists(st.text(st.sampled_from('a ,;"\t\n\\[]{}é'), max_size=8), max_size=5), st.sampled_from(",;\t"))
+def test_what_a_library_writes_is_read_back(read, prompts, delimiter):
+    rows = [{"id": str(i), "prompt": prompt} for i, prompt in enumerate(prompts)]
+    assert [r.fields for r in read("a.csv", table(rows, delimiter=delimiter))] == rows
+    assert [r.fields for r in read("a.json", json.dumps(rows))] == rows
+    text = json.dumps(rows)
+    assert [json.loads(item) for item in json_reader._items(iter(text), "")] == rows  # one character a read

@@ -1,0 +1,174 @@
+"""The command line. Most tests call `main` in this process; those about signals and terminals start real ones."""
+
+import io
+import json
+import os
+import pty
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import tiny
+from headrace.engine import SamplingParams
+from headrace.engine.batch.options import BatchOptions
+from headrace.engine.options import EngineOptions
+from headrace.scripts.main import main
+
+COMMAND = [sys.executable, "-m", "headrace.scripts.main"]
+SAY_A = ["--temperature=0", '--logit_bias={"65": 100}', "--max_tokens=8"]
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return [f"--model={checkpoint('qwen3_5')}", *(f"--{name}={value}" for name, value in tiny.OPTIONS.items())]
+
+
+@pytest.fixture
+def run(capsys, caplog, monkeypatch):
+    def call(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        caplog.clear()
+        code, captured = main(arguments), capsys.readouterr()
+        return code, captured.out, captured.err + caplog.text
+
+    return call
+
+
+def test_generate(run, model):
+    code, out, err = run("generate", *model, *SAY_A, "--prompt=hi")
+    assert (code, out) == (0, "AAAAAAAA\n")
+    assert all(part in err for part in ("KV cache", "2 tokens in, 8 out", "first token in", "tokens/s", "GB/s"))
+    assert run("generate", *model, *SAY_A, "--stop=x,y", "--stop=AAA", "--quiet", stdin=b"hi") == (0, "\n", "")
+
+
+def test_json_output_equals_the_library(run, model, llm, tmp_path):
+    (tmp_path / "flags").write_text("--seed=3\n--n=2\n--max_tokens=5\n--logprobs=1\n")
+    arguments = ["--output_format=json", f"--flagfile={tmp_path / 'flags'}", "--system=Be brief."]
+    _, out, _ = run("chat", *model, *arguments, stdin="é {{ x }}\r\n".encode("utf-8-sig"))
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "é {{ x }}"}]
+    (expected,), result = llm.chat(messages, SamplingParams(seed=3, n=2, max_tokens=5)), json.loads(out)
+    assert result["prompt"] == expected.prompt
+    assert [output["token_ids"] for output in result["outputs"]] == [output.token_ids for output in expected.outputs]
+
+
+def test_reasoning_goes_to_stderr(run, model):
+    form = '--response_format={"type": "json_schema", "json_schema": {"schema": {"const": 1}}}'
+    _, out, err = run("chat", *model, *SAY_A, "--prompt=hi", "--enable_thinking", "--thinking_token_budget=3", form)
+    assert out == "1\n"
+    assert "AAA\n" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["genrate"], "is not a command"),
+        (["generate", "--prompt", "two", "words"], "stray word 'words'"),
+        (["generate", "--ignore_eos", "false"], "--flag=false"),
+        (["generate", "--max-tokens=3"], "did you mean --max_tokens"),
+        (["generate", "--input=x"], "not a flag of this command"),
+        (["generate", "--top_k=many"], "--top_k"),
+        (["generate", "--logit_bias={"], "not JSON"),
+        (["generate", "--flagfile=/absent"], "absent"),
+        (["generate", "--prompt=a", "--top_p=2"], "top_p=2"),
+        (["generate", "--prompt=a", "--dtype=float16"], "bfloat16"),
+        (["generate", "--prompt=a", "--logprobs=1"], "--output_format=json"),
+        (["generate", "--prompt=a", "--model=/absent"], "no folder"),
+        (["generate", "--prompt=a", "--random_weights", "--gpu_memory_utilization=0.001"], "not enough memory"),
+        (["chat"], "the prompt is empty"),
+        (["batch", "--input=x"], "--output"),
+    ],
+)
+def test_bad_input_gets_one_message(run, arguments, message):
+    code, out, err = run(*arguments)
+    assert (code, out, err.count("error:")) == (2, "", 1)
+    assert message in err
+
+
+def test_every_setting_is_a_flag(run):
+    _, out, _ = run("batch", "--help")
+    for name in (*EngineOptions.model_fields, *SamplingParams.model_fields, *BatchOptions.model_fields):
+        assert f"--{name}\n" in out.replace("[no]", "")
+
+
+def test_a_conversation_on_a_terminal(model):
+    ours, theirs = pty.openpty()
+    os.write(ours, b"one\n" + b"x" * 300 + b"\ntwo\n/clear\nthree\n\x04")
+    done = subprocess.run(
+        [*COMMAND, "chat", *model, *SAY_A, "--output_format=json"],
+        stdin=theirs,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    os.close(ours)
+    os.close(theirs)
+    prompts = [json.loads(line)["prompt"] for line in done.stdout.splitlines()]
+    assert [(p.count("<|im_start|>user"), p.count("AAAAAAAA")) for p in prompts] == [(1, 0), (2, 1), (1, 0)]
+    assert "max_model_len" in done.stderr
+
+
+def test_check_and_the_exit_code(run, model, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n{"prompt": "' + "a" * 300 + '"}\n')
+    files = [f"--input={tmp_path / 'in.jsonl'}", f"--output={tmp_path / 'out.jsonl'}", "--max_tokens=2"]
+    code, out, _ = run("batch", *model, *files, "--check")
+    assert (code, out[:35], (tmp_path / "out.jsonl").exists()) == (1, "line 2: the prompt has 300 tokens, ", False)
+    for _ in range(2):
+        code, _, err = run("batch", *model, *files)
+        assert code == 1
+        assert "1 succeeded, 1 failed" in err
+    assert "KV cache" not in err  # a finished job loads no weights
+
+
+def test_a_slow_pipe_gets_its_results_as_it_goes(model):
+    arguments = [*COMMAND, "batch", *model, *SAY_A, "--input=-", "--output=-"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        for name in "ab":
+            print(json.dumps({"id": name, "prompt": "x"}), file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline())["id"] == name
+        process.terminate()
+        assert process.wait() == 143
+
+
+@pytest.fixture
+def long_job(run, model, tmp_path):
+    """The command for a job, its output, and what an undisturbed run writes there."""
+    rng, output = random.Random(0), tmp_path / "out.jsonl"
+    lines = [{"prompt": "x" * rng.randint(1, 9), "max_tokens": rng.randint(5, 40)} for _ in range(1200)]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    arguments = ["batch", *model, f"--input={tmp_path / 'in.jsonl'}", "--seed=1", "--ordered"]
+    assert run(*arguments, f"--output={tmp_path / 'whole.jsonl'}")[0] == 0
+    return [*arguments, f"--output={output}"], output, (tmp_path / "whole.jsonl").read_bytes()
+
+
+def test_a_job_survives_signals_and_a_full_disk(run, long_job):
+    arguments, output, expected = long_job
+    rng, size = random.Random(0), lambda: output.stat().st_size if output.exists() else 0
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
+        goal = size() + rng.randint(1, len(expected) // 20)
+        # A process started in the background inherits an ignored SIGINT.
+        allow = "import signal, sys; signal.signal(2, signal.default_int_handler)"
+        script = f"{allow}; from headrace.scripts.main import main; sys.exit(main())"
+        with subprocess.Popen([sys.executable, "-c", script, *arguments], stderr=subprocess.PIPE, text=True) as process:
+            while size() < goal:
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.005)
+            process.send_signal(number)
+            if number != signal.SIGKILL:
+                assert "the same command resumes" in process.stderr.read()
+                assert process.wait() == 128 + number
+                assert output.read_bytes().endswith(b"}\n")
+
+    # Past this limit the system fails a write half way, as a full disk does.
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size() + 5000},) * 2)"
+    full = subprocess.run(
+        [sys.executable, "-c", f"{limit}; {script}", *arguments], capture_output=True, text=True, check=False
+    )
+    assert (full.returncode, "Traceback" in full.stderr) == (2, False)
+    assert "results are kept" in full.stderr
+
+    assert size() < len(expected)
+    assert run(*arguments)[0] == 0
+    assert output.read_bytes() == expected
