@@ -152,7 +152,7 @@ def test_a_bad_row_fails_alone(read):
         ("a.csv", b"PK\x03\x04....", "Excel"),
         ("a.txt", "My list\n" + JSONL, "plain text or JSONL"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cut short"),
         ("a.parquet", parquet(ROWS)[:-9], "Parquet"),
     ],
     ids=lambda value: str(value[:15]),
