@@ -1,1 +1,5 @@
-"""Finds, checks and reads model files. Internal: its names may change in any release."""
+"""Reads and writes model files. The modules below this package are internal."""
+
+from .weights import load_params
+
+__all__ = ["load_params"]

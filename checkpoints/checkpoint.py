@@ -6,7 +6,9 @@ from typing import Any
 from ..model import families
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError, brief
-from .files import Source, locate, read_json
+from .files import MANIFEST, Source, locate, read_json
+from .schemes import Scheme, parse_scheme
+from .stores import ORBAX_FOLDER, read_manifest
 
 
 @dataclass(frozen=True)
@@ -15,14 +17,25 @@ class Checkpoint:
     config: ModelConfig
     generation: dict[str, Any]  # generation_config.json
     end_ids: frozenset[int]  # from both configs. The tokenizer may name one more
+    settings: dict[str, Any]  # config.json
+    scheme: Scheme | None = None  # of its packed tensors
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     source = locate(model, revision)
     path = source.folder / "config.json"
+    if native := (source.folder / MANIFEST).exists():
+        read_manifest(source.folder)  # a newer version is named before anything in it is found strange
+    elif (source.folder / ORBAX_FOLDER).is_dir() and not any(source.folder.glob("*.safetensors")):
+        raise CheckpointError(
+            f"{source.folder / MANIFEST} is missing, so the save or the copy was cut short; repeat it"
+        )
     raw = read_json(path, required=True)
+    quantization = families.text_settings(raw).get("quantization_config")
+    if not quantization and (older := read_json(source.folder / "quantize_config.json")):
+        quantization = {"quant_method": "gptq"} | older
     try:
-        config = families.parse_config(raw)
+        config, scheme = families.parse_config(raw), Scheme("native") if native else parse_scheme(quantization)
     except CheckpointError as error:
         raise CheckpointError(f"{path}: {error}") from None
     generation = read_json(source.folder / "generation_config.json")
@@ -34,8 +47,10 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         if not all(type(i) is int for i in ids):
             raise CheckpointError(f"{source.folder}: eos_token_id={brief(named)} must be an id or a list of ids")
         end_ids.update(i for i in ids if 0 <= i < config.vocab_size)
-    return Checkpoint(source, config, generation, frozenset(end_ids))
+    return Checkpoint(source, config, generation, frozenset(end_ids), raw, scheme)
 
 
 def reference_shape() -> Checkpoint:
-    return Checkpoint(None, families.parse_config(families.REFERENCE_SETTINGS), {}, frozenset())
+    return Checkpoint(
+        None, families.parse_config(families.REFERENCE_SETTINGS), {}, frozenset(), families.REFERENCE_SETTINGS
+    )

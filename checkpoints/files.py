@@ -12,10 +12,8 @@ from ..model.errors import CheckpointError, brief
 
 log = logging.getLogger("headrace")
 
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "model.safetensors.index.json",
+MANIFEST = "headrace.json"  # marks a native checkpoint
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -23,6 +21,14 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+)
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "quantize_config.json",
+    MANIFEST,
+    *TOKENIZER_FILES,
 )
 
 
@@ -45,6 +51,8 @@ def locate(model: str, revision: str | None = None) -> Source:
         if revision is not None:
             raise CheckpointError(f"revision applies to Hub models, and {model} is a folder; leave it unset")
         return Source(path)
+    if (earlier := path.parent / f".{path.name}.saving" / "earlier").is_dir():
+        raise CheckpointError(f"a save to {model} was interrupted; the earlier checkpoint is whole in {earlier}")
     if os.path.exists(path):
         if path.suffix == ".gguf":
             raise CheckpointError(f"{model}: GGUF is not implemented; use the model's safetensors release")

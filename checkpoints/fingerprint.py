@@ -5,13 +5,14 @@ import os
 import re
 from pathlib import Path
 
-from .files import SMALL_FILES, Source
-from .tensors import shards
+from .files import MANIFEST, SMALL_FILES, Source
+from .stores import shards
 
 
 def fingerprint(source: Source, *, weights: bool) -> str:
     """A hash of the config and tokenizer files and, if asked, of every byte of the weights."""
     paths = [source.folder / name for name in SMALL_FILES if (source.folder / name).exists()]
+    weights = weights and not (source.folder / MANIFEST).exists()  # a manifest has each tensor's checksum
     hashes = [f"{path.name} {_sha256(path)}" for path in paths + (shards(source) if weights else [])]
     return hashlib.sha256("\n".join(sorted(hashes)).encode()).hexdigest()[:32]
 

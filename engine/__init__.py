@@ -4,7 +4,8 @@ from ..model.errors import BatchError, CheckpointError, HeadraceError, NotEnough
 from .batch.job import BatchSummary, check_batch, run_batch
 from .llm import LLM
 from .options import SamplingParams, StructuredOutputsParams
-from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, Stats
+from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, Score, Stats
+from .steering import Steering
 
 __all__ = [
     "LLM",
@@ -20,7 +21,9 @@ __all__ = [
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "Score",
     "Stats",
+    "Steering",
     "StructuredOutputsParams",
     "check_batch",
     "run_batch",

@@ -1,6 +1,7 @@
 """Settles the context length, the number of sequences and the size of the cache, from the options and the memory."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 from ..model.cache import make_cache
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError, NotEnoughMemoryError, OptionError
+from ..model.formats import Packing, WeightFormat, abstract_params, check_split
 from ..model.kernels import Kernels, attention, deltanet
-from ..model.params import WeightFormat, abstract_params, size_in_bytes, specs
+from ..model.params import size_in_bytes, specs
 from ..sched import Limits
 from .device import Defaults, Memory
 from .options import EngineOptions
+from .programs import rows_scored_at_once
 
 log = logging.getLogger("headrace")
 
@@ -38,7 +41,7 @@ class Capacity:
 
     def __str__(self) -> str:
         limits = self.limits
-        state = f" + {human(limits.slots * self.slot_bytes)} recurrent state" if self.slot_bytes else ""
+        state = f" + {human(limits.all_slots * self.slot_bytes)} recurrent state" if self.slot_bytes else ""
         return (
             f"{human(self.weight_bytes)} weights + {human(limits.pages * self.page_bytes)} KV cache{state}; "
             f"{limits.pages * limits.block_size:,} cached tokens, max_model_len={self.max_len}, "
@@ -51,15 +54,21 @@ def human(size: float) -> str:
     return f"{max(size, 0) / scale:.3g} {unit}" if size < 1e12 else f"{size / scale:,.0f} {unit}"
 
 
-def choose_format(config: ModelConfig, options: EngineOptions, gpu: bool, memory: Memory) -> WeightFormat:
-    def form(dtype: Any) -> WeightFormat:
-        return WeightFormat(dtype, options.quantization == "int4", options.group_size)
-
+def choose_format(
+    config: ModelConfig,
+    options: EngineOptions,
+    gpu: bool,
+    memory: Memory,
+    stored: Mapping[str, Packing],
+    parts: int = 1,
+) -> WeightFormat:
+    rounding = options.quantization == "int4", options.group_size, options.quantize_head, tuple(options.keep_dense)
+    narrow, wide = (WeightFormat(dtype, *rounding, stored) for dtype in (jnp.bfloat16, jnp.float32))
+    wide.check(config)
+    check_split(config, wide, parts)
     if options.dtype != "auto":
-        return form(getattr(jnp, options.dtype))
-    if gpu or size_in_bytes(abstract_params(config, form(jnp.float32))) > memory.allowed // 2:
-        return form(jnp.bfloat16)
-    return form(jnp.float32)
+        return wide if options.dtype == "float32" else narrow
+    return narrow if gpu or size_in_bytes(abstract_params(config, wide, parts)) > memory.allowed // 2 else wide
 
 
 def context_limit(config: ModelConfig, options: EngineOptions) -> int:
@@ -90,12 +99,16 @@ def plan_capacity(
     options: EngineOptions,
     defaults: Defaults,
     memory: Memory,
+    parts: int = 1,
 ) -> Capacity:
+    """Every size is that on one of the `parts` devices."""
     block, length = defaults.block_size, context_limit(config, options)
     slots, budget = _step_limits(options, defaults, length)
-    params = abstract_params(config, form)
+    params = abstract_params(config, form, parts)
     weights = size_in_bytes(params)
-    page, slot = _unit_sizes(config, form.dtype, block)
+    page, slot = _unit_sizes(params.config, form.dtype, block)
+    running = slots
+    slots += max(slots // 8, 2) if slot else 0  # for snapshots
     overhead = weights + working_bytes(config, form, kernels, slots, budget)
 
     def cost(slots: int, tokens: int) -> int:
@@ -118,7 +131,7 @@ def plan_capacity(
                 size = min(size, cost(slots, max(length, slots * _TYPICAL_TOKENS)))
         needed, available = overhead + least, memory.allowed
     if needed > available:
-        fixes = [] if form.int4 else ["quantization='int4'"]
+        fixes = [] if form.any_int4 else ["quantization='int4'"]
         fixes += ["dtype='bfloat16'"] if form.dtype == jnp.float32 else []
         names = ("kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
         fixes += [f"a lower {name}" for name in names if getattr(options, name)]
@@ -135,8 +148,10 @@ def plan_capacity(
         share = size // (2 if options.max_num_seqs else 4) // slot
         beside_context = max((size - cost(0, length)) // slot, 0 if options.max_model_len else share)
         slots = max(min(slots, max(size // cost(1, min(length, _TYPICAL_TOKENS)), share), beside_context), 1)
-    pages = slots * -(-length // block)
-    pages = min(pages, (size - slots * slot) // page) if page else pages
+    slots, spare = min(running, slots - slots // 16 * bool(slot)), max(slots - running, slots // 16 * bool(slot))
+    # Pages beyond what the running sequences can hold keep prefixes.
+    pages = slots * -(-length // block) * (4 if kernels.gpu or options.kv_cache_memory_bytes else 1)
+    pages = min(pages, (size - (slots + spare) * slot) // page) if page else pages
     slots, fitted = min(slots, pages), min(length, pages * block)
     if fitted < config.max_positions and not options.max_model_len:
         why = "the longest that fits in memory" if fitted < length else "the most that one unchunked step holds"
@@ -145,8 +160,10 @@ def plan_capacity(
         log.warning("max_num_seqs is %d, not %d: the cache holds no more", slots, options.max_num_seqs)
     budget = min(budget, slots * -(-fitted // block) * block + block)  # no step could be larger
     steps = min(defaults.decode_steps, block)
-    limits = Limits(slots, pages, block, budget, options.enable_chunked_prefill, steps)
-    return Capacity(limits, fitted, weights, page, slot, weights - size_in_bytes(params.head))
+    limits = Limits(slots, pages, block, budget, options.enable_chunked_prefill, steps, bool(slot), spare)
+    return Capacity(
+        limits, fitted, weights, page, slot, weights - size_in_bytes(None if params.head is None else params.embedding)
+    )
 
 
 def _step_limits(options: EngineOptions, defaults: Defaults, length: int) -> tuple[int, int]:
@@ -180,12 +197,15 @@ def working_bytes(config: ModelConfig, form: WeightFormat, kernels: Kernels, slo
     a, d = config.attention, config.deltanet
     projections = [spec.shape for spec in specs(config) if spec.kind == "projection"]
     activations = tokens * (3 * max(out for out, _ in projections) + 8 * config.hidden_size)
-    sampling = slots * config.vocab_size * 8
+    sampling = max(slots * 8, slots * 2 + 3 * rows_scored_at_once(kernels)) * config.vocab_size
     rows, blocks, span = attention.bite(kernels)
     mixers = span * (4 * max(rows, blocks) * a.kv_width + 256 * blocks * a.heads)
     if d:
         mixers += 4 * deltanet.rows_at_once(kernels) * d.value_width * d.key_dim
-    unpacked = 3 * max(out * inputs for out, inputs in projections) if form.int4 else 0
+    unpacked = 3 * max(out * inputs for out, inputs in projections) if form.any_int4 else 0
+    unpacked += (
+        2 * config.vocab_size * config.hidden_size if form.own_head and "int4_matmul" not in kernels.pallas else 0
+    )
     return 4 * (activations + sampling + mixers + unpacked)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,10 +57,15 @@ def open_device(share: float | None) -> Any:
     return device
 
 
-def measure_memory(device: Any, share: float | None) -> Memory:
-    if device.platform == "cpu":
-        free = int(min(psutil.virtual_memory().available, *_container_room()))
+def measure_memory(devices: Sequence[Any], share: float | None) -> Memory:
+    """What each of the devices can offer."""
+    if devices[0].platform == "cpu":
+        free = int(min(psutil.virtual_memory().available, *_container_room())) // len(devices)
         return Memory(free, int(free * (share or _CPU_SHARE)))
+    return min((_gpu_memory(device, share) for device in devices), key=lambda memory: memory.allowed)
+
+
+def _gpu_memory(device: Any, share: float | None) -> Memory:
     stats = device.memory_stats()
     if not stats or "bytes_limit" not in stats:
         raise HeadraceError("JAX's allocator does not report the device's memory; unset XLA_PYTHON_CLIENT_ALLOCATOR")

@@ -1,19 +1,23 @@
 """The `LLM` class: the public face of the engine."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
+from ..checkpoints import native
 from ..model.errors import RequestError, brief
-from . import startup
-from .frontend import Frontend, Prepared, Prompt
+from ..model.params import Params
+from . import scoring, startup
+from .frontend import Frontend, Prepared, Prompt, as_list
 from .loop import uninterrupted
 from .options import EngineOptions, SamplingParams
-from .outputs import RequestOutput, Stats
+from .outputs import RequestOutput, Score, Stats
 from .progress import Progress, show_logs
 from .request import Inbox, Request
+from .scoring import Continuation
+from .steering import Steering
 from .tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -23,15 +27,16 @@ ParamsArgument = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model on a device, with its cache and scheduler.
 
-    `model` is a Hub name or a folder. The options are `dtype`, `quantization`, `group_size`, `max_model_len`,
-    `max_num_seqs`, `max_num_batched_tokens`, `enable_chunked_prefill`, `gpu_memory_utilization`,
-    `kv_cache_memory_bytes`, `seed`, `kernels`, `revision`, `tokenizer` and `random_weights`: see docs/options.md.
+    `model` is a Hub name or a folder. docs/options.md lists the options, such as `dtype`, `quantization`,
+    `max_model_len`, `max_num_seqs`, `gpu_memory_utilization` and `tensor_parallel_size`.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, mesh: Any = None, mesh_axis: str | None = None, **options: Any
+    ) -> None:
         show_logs()
         self._frontend = Frontend(model, EngineOptions(**options))
-        self._loop, self._capacity = startup.start(self._frontend)
+        self._loop, self._capacity, self._residence = startup.start(self._frontend, mesh, mesh_axis)
         self._added: dict[str, Request] = {}  # by `add_request`, until `step` has returned their last output
         self._inbox: Inbox = {}
 
@@ -40,23 +45,22 @@ class LLM:
         """The longest prompt plus output, as it was fitted to memory."""
         return self._capacity.max_len
 
+    @property
+    def params(self) -> Params:
+        """The engine's own weights, for the functions of `headrace.model`. Copy them before you donate them."""
+        return self._residence.params()
+
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsArgument = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: ParamsArgument = None,
+        *,
+        use_tqdm: bool = True,
+        hidden_states: Sequence[int] | None = None,
+        steering: Steering | None = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or many. Returns a list in the prompts' order."""
-        inbox: Inbox = {}
-        with (
-            self._running(self._prepare(prompts, sampling_params), inbox) as requests,
-            Progress("Generating", len(requests), "request", show=use_tqdm) as progress,
-        ):
-            loop, left = self._loop, len(requests)
-            start, tokens = loop.now(), loop.generated_tokens
-            while left:
-                with loop.lock:
-                    done = sum(not request.unfinished for request in self._loop.wait(inbox))
-                left -= done
-                progress.update(done, f"{(loop.generated_tokens - tokens) / (loop.now() - start):,.0f} tokens/s")
-        return [request.output() for request in requests]
+        return self._run(self._prepare(prompts, sampling_params, hidden_states, steering), "Generating", use_tqdm)
 
     def chat(
         self,
@@ -70,6 +74,8 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
+        hidden_states: Sequence[int] | None = None,
+        steering: Steering | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or many, through the checkpoint's chat template."""
         many = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
@@ -82,21 +88,65 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
         }
         prompts = [{"messages": conversation, **shared} for conversation in (messages if many else [messages])]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(
+            prompts, sampling_params, use_tqdm=use_tqdm, hidden_states=hidden_states, steering=steering
+        )
 
     def stream(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsArgument = None
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: ParamsArgument = None,
+        *,
+        hidden_states: Sequence[int] | None = None,
+        steering: Steering | None = None,
     ) -> Iterator[RequestOutput]:
         """Yields what is new in each request: the pieces of text, ids and logprobs join up to `generate`'s result.
 
         A piece's `request_id` is its prompt's index, as text. A conversation is the prompt `{"messages": [...]}`.
         Closing or dropping the iterator aborts what is left.
         """
-        return self._stream(self._prepare(prompts, sampling_params))  # a bad request is refused now, not at `next`
+        # A bad request is refused now, not at `next`.
+        return self._stream(self._prepare(prompts, sampling_params, hidden_states, steering))
 
-    def add_request(self, request_id: str, prompt: Prompt, sampling_params: SamplingParams | None = None) -> None:
+    def score(
+        self,
+        context: Prompt,
+        continuations: Continuation | Sequence[Continuation],
+        *,
+        use_tqdm: bool = True,
+        steering: Steering | None = None,
+    ) -> list[Score]:
+        """How likely each continuation is after the context, which they share."""
+        return self.score_batch([(context, continuations)], use_tqdm=use_tqdm, steering=steering)[0]
+
+    def score_batch(
+        self,
+        pairs: Iterable[tuple[Prompt, Continuation | Sequence[Continuation]]],
+        *,
+        use_tqdm: bool = True,
+        steering: Steering | None = None,
+    ) -> list[list[Score]]:
+        """`score` for each pair of a context and its continuations, all in the same batches."""
+        listed, groups = as_list(pairs), []
+        for index, pair in enumerate(listed):
+            with _naming(f"pair {index}", len(listed)):
+                if not isinstance(pair, list | tuple) or len(pair) != 2:
+                    raise RequestError(f"expected a context and its continuations, not {brief(pair)}")
+                groups.append(scoring.prepare(self._frontend, pair[0], pair[1], self.max_model_len, steering))
+        scores = map(scoring.score_of, self._run([each for group in groups for each in group], "Scoring", use_tqdm))
+        return [list(itertools.islice(scores, len(group))) for group in groups]
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        hidden_states: Sequence[int] | None = None,
+        steering: Steering | None = None,
+    ) -> None:
         """Queues a request, whose outputs `step` returns."""
-        prepared = self._frontend.prepare(prompt, sampling_params, self.max_model_len)
+        prepared = self._frontend.prepare(prompt, sampling_params, self.max_model_len, hidden_states, steering)
         with self._loop.lock, uninterrupted():
             if not isinstance(request_id, str) or request_id in self._added:
                 raise RequestError(
@@ -130,6 +180,41 @@ class LLM:
         """Compiles every program now, so that no request waits for one."""
         self._loop.compile(self._loop.runner.programs.shapes())
 
+    def reset_prefix_cache(self) -> None:
+        with self._loop.lock, uninterrupted():
+            self._loop.scheduler.forget_prefixes()
+
+    def update_weights(self, tree: Any) -> None:
+        """Copies in new weights: a `Params`, a mapping by Hugging Face's names, or an `nnx.State`.
+
+        A tree that is refused changes nothing. Unfinished requests go on, computed again with the new weights.
+        """
+        self._residence.update(tree)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the device. Level 1 keeps the weights on the host. Level 2 drops them, for `update_weights`."""
+        self._residence.sleep(level)
+
+    def wake_up(self) -> None:
+        self._residence.wake_up()
+
+    def close(self) -> None:
+        """Aborts what is unfinished and frees all memory, for good."""
+        self._residence.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes the weights as they are now, with the config and tokenizer, as a folder that `LLM` opens."""
+        params, frontend = self.params, self._frontend
+        native.save(
+            native.tensors_of(params), params.config, frontend.checkpoint, frontend.tokenizer_source, folder, overwrite
+        )
+
     def stats(self) -> Stats:
         return self._loop.stats()
 
@@ -140,18 +225,33 @@ class LLM:
         """What the checkpoint recommends, which a request with no `SamplingParams` gets."""
         return self._frontend.default_params.clone()
 
-    def _prepare(self, prompts: Prompt | Iterable[Prompt], params: ParamsArgument) -> list[Prepared]:
-        listed = _as_list(prompts)
+    def _prepare(self, prompts: Prompt | Iterable[Prompt], params: ParamsArgument, *probes: Any) -> list[Prepared]:
+        self._loop.check_available()
+        listed = as_list(prompts)
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(listed)
         if len(each) != len(listed):
             raise RequestError(f"there are {len(listed)} prompts and {len(each)} SamplingParams; give one, or one each")
         prepared = []
         for index, (prompt, settings) in enumerate(zip(listed, each, strict=True)):
-            try:
-                prepared.append(self._frontend.prepare(prompt, settings, self.max_model_len))
-            except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}" if len(listed) > 1 else str(error)) from None
+            with _naming(f"prompt {index}", len(listed)):
+                prepared.append(self._frontend.prepare(prompt, settings, self.max_model_len, *probes))
         return prepared
+
+    def _run(self, prepared: list[Prepared], title: str, use_tqdm: bool) -> list[RequestOutput]:
+        inbox: Inbox = {}
+        with (
+            self._running(prepared, inbox) as requests,
+            Progress(title, len(requests), "request", show=use_tqdm) as progress,
+        ):
+            loop, left = self._loop, len(requests)
+            start, tokens = loop.now(), loop.generated_tokens
+            while left:
+                with loop.lock:
+                    done = sum(not request.unfinished for request in self._loop.wait(inbox))
+                left -= done
+                rate = (loop.generated_tokens - tokens) / (loop.now() - start)
+                progress.update(done, f"{rate:,.0f} tokens/s" if rate else "")
+        return [request.output() for request in requests]
 
     @contextlib.contextmanager
     def _running(self, prepared: list[Prepared], inbox: Inbox) -> Iterator[list[Request]]:
@@ -175,8 +275,10 @@ class LLM:
                 yield from pieces
 
 
-def _as_list(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    listed = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
-    return [listed] if listed and isinstance(listed[0], Integral) else listed
+@contextlib.contextmanager
+def _naming(item: str, count: int) -> Iterator[None]:
+    """Says which of several items an error is about."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{item}: {error}" if count > 1 else str(error)) from error.__cause__

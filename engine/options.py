@@ -5,7 +5,7 @@ import difflib
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 import pydantic
@@ -17,6 +17,9 @@ MAX_LOGPROBS = 20
 MAX_SAMPLES = 4096
 MAX_STOPS = 64  # strings, and ids
 MAX_STOP_LENGTH = 1024
+
+LogprobsMode = Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"]
+LOGPROBS_MODES = get_args(LogprobsMode)
 
 
 def _number(value: Any) -> Any:
@@ -127,7 +130,7 @@ class SamplingParams(Options):
         default=None, ge=-(2**63), lt=2**64, description="Makes the draws repeatable. -1 is no seed."
     )
     max_tokens: Int | None = Field(
-        default=None, ge=1, description="The most tokens to generate. Unset: the rest of the context."
+        default=None, ge=0, description="The most tokens to generate. Unset: the rest of the context."
     )
     min_tokens: Int = Field(default=0, ge=0, description="Tokens to generate before any stop applies.")
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH, strict=True)]] = Field(
@@ -145,6 +148,12 @@ class SamplingParams(Options):
         ge=0,
         le=MAX_LOGPROBS,
         description="Report each token's logprob, and those of this many top tokens.",
+    )
+    prompt_logprobs: Int | None = Field(
+        default=None, ge=0, le=MAX_LOGPROBS, description="The same for each token of the prompt."
+    )
+    logprobs_mode: LogprobsMode = Field(
+        default="raw_logprobs", description="From the model's logits, after temperature alone, or after everything."
     )
     structured_outputs: StructuredOutputsParams | None = Field(
         default=None,
@@ -207,6 +216,10 @@ class EngineOptions(Options):
     group_size: Literal[128, 64, 32] | None = Field(
         default=None, description="Inputs that share an int4 scale. Unset: the largest that divides each matrix."
     )
+    quantize_head: bool = Field(default=False, description="With int4, round the output head too.")
+    keep_dense: list[Annotated[str, Field(min_length=1, strict=True)]] = Field(
+        default=[], description="With int4, modules to leave as they are, such as down_proj or layers.0."
+    )
     max_model_len: Int | None = Field(
         default=None,
         ge=2,
@@ -222,7 +235,7 @@ class EngineOptions(Options):
         default=None, ge=1, le=2**24, description="The most tokens in one step. Unset: 8192 on a GPU, 512 on a CPU."
     )
     enable_chunked_prefill: bool = Field(default=True, description="Spread a long prompt over several steps.")
-    enable_prefix_caching: bool | None = Field(default=None, description="Not implemented: only false is accepted.")
+    enable_prefix_caching: bool | None = Field(default=True, description="Reuse the work on a prompt's shared start.")
     gpu_memory_utilization: Float | None = Field(
         default=None, gt=0, le=1, description="The share of a GPU's memory to use (0.9), or of a CPU's free memory."
     )
@@ -231,7 +244,7 @@ class EngineOptions(Options):
         ge=1,
         description="The size of the KV pages and recurrent state together. Unset: from the free memory.",
     )
-    tensor_parallel_size: Int = Field(default=1, ge=1, description="Not implemented: only 1 is accepted.")
+    tensor_parallel_size: Int | None = Field(default=None, ge=1, description="Split the model over this many devices.")
     seed: Int | None = Field(
         default=0, description="Seeds the requests that have no seed of their own. None: a fresh one."
     )
@@ -252,6 +265,11 @@ class EngineOptions(Options):
     def _auto_length(cls, value: Any) -> Any:
         return None if value in (-1, "auto") else value
 
+    @field_validator("keep_dense", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
     @field_validator("tokenizer", mode="before")
     @classmethod
     def _path(cls, value: Any) -> Any:
@@ -259,10 +277,7 @@ class EngineOptions(Options):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.group_size and not self.quantization:
-            raise ValueError("group_size applies to int4 weights; set quantization='int4' too")
-        if self.enable_prefix_caching:
-            raise ValueError("enable_prefix_caching is not implemented; leave it unset")
-        if self.tensor_parallel_size != 1:
-            raise ValueError("tensor_parallel_size above 1 is not implemented; leave it unset")
+        for name in ("group_size", "quantize_head", "keep_dense"):
+            if getattr(self, name) and not self.quantization:
+                raise ValueError(f"{name} applies to rounding weights; set quantization='int4' too")
         return self

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True)
 class Logprob:
-    """From the model's own logits, before bias, penalties and temperature. The likeliest token has rank 1."""
+    """Of the distribution that the request's `logprobs_mode` names. The likeliest token has rank 1."""
 
     logprob: float
     rank: int
@@ -26,6 +28,8 @@ class CompletionOutput:
     stop_reason: str | int | None  # the stop string or id, or an error's cause. None for the model's main end token
     reasoning: str | None = None  # what the model thought before `text`, if it did
     reasoning_truncated: bool = False  # the output ended while it was thinking, so there is no answer
+    # Once finished, by layer: float32 [positions, hidden], for the prompt and all the output but its last token.
+    hidden_states: dict[int, np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,26 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     metrics: RequestMetrics
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # for each token; None for the first
+    num_cached_tokens: int = 0  # of the prompt, that were reused and not computed
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a continuation is after its context."""
+
+    logprob: float  # the sum of `token_logprobs`
+    token_logprobs: list[float]
+    is_greedy: bool  # each token was the likeliest
+    token_ids: list[int]
+    num_cached_tokens: int  # of the context
 
 
 @dataclass(frozen=True)
 class Stats:
     running: int  # sequences that hold a slot
     waiting: int  # sequences in the queue, preempted ones included
-    cache_usage: float  # the share of KV pages in use, from 0 to 1
+    cache_usage: float  # the share of KV pages that running sequences hold, from 0 to 1
     preemptions: int
     recomputed_tokens: int  # cached tokens that were dropped, to be computed again
     compiles: int  # programs compiled, or loaded from the disk cache

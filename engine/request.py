@@ -1,7 +1,6 @@
 """A request in progress: its samples, their text, and when each ends."""
 
 import hashlib
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +9,16 @@ from .. import sched
 from .detokenizer import Detokenizer
 from .frontend import Frontend, Prepared
 from .guide import Guide, Phase
+from .options import LOGPROBS_MODES
 from .outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
+from .programs import Scored
+from .readings import Readings, logprob_entries
 from .sampler import NOT_FINITE, Samples, Settings
 
 # The requests with news for one reader, in the order in which it came.
 Inbox = dict["Request", None]
+
+_NOT_FINITE = "the model's logits were not finite; its weights may be damaged"
 
 
 class Request:
@@ -25,6 +29,7 @@ class Request:
         self._arrival = now
         self._first_token_latency: float | None = None
         self._latency: float | None = None
+        self._sent_prompt = False
 
     def post(self, now: float) -> None:
         """Tells the reader that there are new tokens, or that a sample has ended."""
@@ -36,6 +41,9 @@ class Request:
 
     def output(self, *, delta: bool = False) -> RequestOutput:
         """Everything so far or, with `delta`, what has come since the last delta."""
+        first, prompt_logprobs = self.samples[0], None
+        if first.readings.scored_all and not (delta and self._sent_prompt):
+            prompt_logprobs, self._sent_prompt = first.readings.logprobs, delta
         return RequestOutput(
             request_id=self.name,
             prompt=self.prepared.text,
@@ -43,6 +51,8 @@ class Request:
             outputs=[sample.output(delta) for sample in self.samples if not delta or sample.has_news()],
             finished=not self.unfinished,
             metrics=RequestMetrics(self._first_token_latency, self._latency),
+            prompt_logprobs=prompt_logprobs,
+            num_cached_tokens=first.cached or 0,
         )
 
 
@@ -75,6 +85,10 @@ class Sample(sched.Sequence):
             position=self.prompt_len,
         )
         self.steered_from = self._guide.steered_from()
+        self._tokenizer = request.frontend.tokenizer if self.params.detokenize else None
+        self.readings = Readings(prepared, index == 0 and self.params.prompt_logprobs is not None, self._tokenizer)
+        self.salt, self.reusable, self.likely_branch = prepared.salt, self.readings.reusable, prepared.likely_branch
+        self.group = prepared.steering
         self._logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
         self._sent = _Sent()
@@ -89,7 +103,7 @@ class Sample(sched.Sequence):
         # Hashed, so that seeds 1 and 2 share no stream among their samples.
         key = hashlib.blake2b(f"{self.request.seed} {self.index}".encode(), digest_size=8).digest()
         settings = Settings(
-            temperature=0 if p.temperature == 0 or p.top_k == 1 else max(p.temperature, 0.01),
+            temperature=0 if p.top_k == 1 and p.logprobs_mode == "raw_logprobs" else self._temperature(),
             top_p=max(p.top_p, 1e-30),  # still above 0 in float32
             min_p=p.min_p,
             repetition_penalty=p.repetition_penalty,
@@ -98,7 +112,7 @@ class Sample(sched.Sequence):
             top_k=p.top_k if 0 < p.top_k < vocab else 0,
             first_stop=self.prompt_len + p.min_tokens,
             biased=bool(p.logit_bias or p.allowed_token_ids),
-            logprobs=p.logprobs is not None,
+            logprobs=0 if p.logprobs is None else 1 + LOGPROBS_MODES.index(p.logprobs_mode),
             key=np.frombuffer(key, "<i4"),
             stop_ids=self.request.prepared.stop_ids,
         )
@@ -112,6 +126,18 @@ class Sample(sched.Sequence):
             bias[list(p.logit_bias or {})] += list((p.logit_bias or {}).values())
         return settings, seen, bias
 
+    def _temperature(self) -> float:
+        return self.params.temperature and max(self.params.temperature, 0.01)
+
+    def scored(self, row: sched.Row, at: int) -> list[Scored]:
+        """The prompt's tokens to score in a chunk that begins at row `at` of its batch."""
+        temperature = (self.params.logprobs_mode == "temperature_logprobs" and self._temperature()) or 1
+        return [Scored(at + i - 1 - row.start, self.tokens[i], temperature) for i in self.readings.scored(row)]
+
+    def accept_scores(self, positions: range, scores: Samples, column: int) -> None:
+        if not self.readings.add_scores(positions, scores, column):
+            self.end("error", _NOT_FINITE)
+
     def banned(self, row: sched.Row) -> np.ndarray | None:
         """The mask for a row that is about to run, if the row's token is one that the guide steers."""
         steered = self.steered_from is not None and row.start + row.count - row.samples + 1 >= self.steered_from
@@ -120,9 +146,11 @@ class Sample(sched.Sequence):
     def accept(self, tokens: list[int], samples: Samples, column: int) -> list[int]:
         """Reads a call's tokens one by one, so that no result depends on how many came. Returns those up to a stop."""
         p, request = self.params, self.request
+        if self.finish_reason:  # scoring its prompt failed in the same call
+            return []
         for step, token in enumerate(tokens):
             if token == NOT_FINITE:
-                self.end("error", "the model's logits were not finite; its weights may be damaged")
+                self.end("error", _NOT_FINITE)
                 return tokens[:step]
             if p.logprobs is not None:
                 self._add_logprobs(token, samples, (step, column))
@@ -154,17 +182,8 @@ class Sample(sched.Sequence):
         self.request.unfinished -= 1
 
     def _add_logprobs(self, token: int, samples: Samples, at: tuple[int, int]) -> None:
-        def entry(token: int, logprob: float, rank: int) -> Logprob:
-            piece = self.request.frontend.tokenizer.piece_bytes(token)
-            return Logprob(logprob, rank, piece.decode(errors="replace") if self.params.detokenize else None)
-
-        entries = {token: entry(token, float(samples.logprob[at]), int(samples.rank[at]))}
-        top = zip(samples.top_ids[at].tolist(), samples.top_logprobs[at].tolist(), strict=True)
-        for rank, (other, logprob) in enumerate(list(top)[: self.params.logprobs], start=1):
-            if other != token and math.isfinite(logprob):
-                entries[other] = entry(other, logprob, rank)
-        self._logprobs.append(entries)
-        self._total_logprob += entries[token].logprob
+        self._logprobs.append(logprob_entries(samples, at, self.params.logprobs or 0, self._tokenizer))
+        self._total_logprob += self._logprobs[-1][token].logprob
 
     def has_news(self) -> bool:
         return (self.generated, self.finish_reason) != (self._sent.tokens, self._sent.ending)
@@ -184,4 +203,7 @@ class Sample(sched.Sequence):
             stop_reason=self.stop_reason,
             reasoning=reasoning[since.reasoning :] if self._guide.thought else None,
             reasoning_truncated=self.finish_reason is not None and self._guide.phase is Phase.THINKING,
+            hidden_states=self.readings.states(self.prompt_len + max(self.generated - 1, 0))
+            if self.finish_reason
+            else None,
         )

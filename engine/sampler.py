@@ -33,7 +33,7 @@ class Settings(NamedTuple):
     top_k: Any  # 0 is off
     first_stop: Any  # the first position that may hold a stop token
     biased: Any  # its row of `SamplerState.bias` is in use
-    logprobs: Any
+    logprobs: Any  # 0 for none, else 1 + the mode's index in LOGPROBS_MODES
     key: Any  # two 32-bit words
     stop_ids: Any
 
@@ -122,6 +122,8 @@ def sample(
         return lax.cond((rows & live).any(), change, lambda value: value, value)
 
     early, truncated = positions < s.first_stop, (s.top_k > 0) | (s.top_p < 1) | (s.min_p > 0)
+    random = s.temperature > 0
+    temperature = jnp.where(random, s.temperature, 1)[:, None]
 
     def adjust(scores: jax.Array) -> jax.Array:
         scores += jnp.where(s.biased[:, None] > 0, read(state.bias, slots, jnp.float32), 0)
@@ -130,17 +132,25 @@ def sample(
         scores = jnp.where(jnp.unpackbits(banned, -1, scores.shape[-1], "little"), -jnp.inf, scores)
         return _penalise(scores, read(state.seen, slots, jnp.int32), s)
 
-    def draw(scores: jax.Array) -> jax.Array:
-        random = s.temperature > 0
-        scaled = (scores - scores.max(-1, keepdims=True)) / jnp.where(random, s.temperature, 1)[:, None]
+    def sharpen(scores: jax.Array) -> jax.Array:
+        scaled = (scores - scores.max(-1, keepdims=True)) / temperature
         cut = functools.partial(truncate, live=live & random, top_k=s.top_k, top_p=s.top_p, min_p=s.min_p)
-        noisy = stage(random & truncated, cut, scaled) + _gumbel(s.key, positions, scores.shape[-1])
-        return jnp.where(random[:, None], noisy, scores)
+        return jnp.where(random[:, None], stage(random & truncated, cut, scaled), scores)
+
+    def draw(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scores = sharpen(scores)
+        noise = jnp.where(random[:, None], _gumbel(s.key, positions, scores.shape[-1]), 0)
+        return scores, (scores + noise).argmax(-1)
+
+    def report(_: Samples) -> Samples:
+        mode = s.logprobs[:, None]
+        return logprobs(jnp.where(mode == 3, scores, logits / jnp.where(mode == 2, temperature, 1)), token)
 
     adjusted = s.penalised() | early | (s.biased > 0) | banned.any(-1)
     scores = stage(adjusted, adjust, jnp.where(state.allowed, logits, -jnp.inf))
-    token = stage(s.temperature > 0, draw, scores).argmax(-1).astype(jnp.int32)
-    samples = stage(s.logprobs > 0, lambda _: _logprobs(logits, token), Samples.empty(len(slots)))
+    scores, token = lax.cond((random & live).any(), draw, lambda scores: (scores, scores.argmax(-1)), scores)
+    token = token.astype(jnp.int32)
+    samples = stage(s.logprobs > 0, report, Samples.empty(len(slots)))
 
     finite = jnp.isfinite(logits).all(-1)
     state = state.replace(
@@ -168,7 +178,8 @@ def _gumbel(keys: jax.Array, positions: jax.Array, size: int) -> jax.Array:
     return jax.vmap(row)(keys, positions)
 
 
-def _logprobs(logits: jax.Array, token: jax.Array) -> Samples:
+def logprobs(logits: jax.Array, token: jax.Array) -> Samples:
+    """logits: [rows, vocab]. token: [rows]."""
     total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     chosen = jnp.take_along_axis(logits, token[:, None], axis=-1)
     values, ids = top_tokens(logits, MAX_LOGPROBS)

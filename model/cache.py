@@ -33,6 +33,7 @@ class Blocks(struct.PyTreeNode):
     starts: jax.Array  # int32 [most blocks]: a block's first row in the batch
     lengths: jax.Array  # int32 [most blocks]; 0 past `count`
     sources: jax.Array  # int32 [most blocks]: the slot whose recurrent state it continues, or NO_SLOT for zeros
+    copies: jax.Array  # int32 [most blocks]: a slot that gets a snapshot of the state at its end, or NO_SLOT
 
 
 class Batch(struct.PyTreeNode):

@@ -81,12 +81,6 @@ def _refuse_unimplemented(architectures: object, text: Mapping[str, Any]) -> Non
     for name in architectures if isinstance(architectures, list) else []:
         if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise CheckpointError(f"architecture {brief(name)} does not generate text; use a causal language model")
-    if quantization := text.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise CheckpointError(
-            f"checkpoints quantised with {brief(method)} are not implemented; "
-            "load the full-precision model with quantization='int4'"
-        )
     for key, value in _FIXED.items():
         if text.get(key) not in (None, value):
             raise CheckpointError(f"{key}={brief(text[key])} is not implemented (only {value!r} is)")

@@ -1,6 +1,8 @@
 """4-bit weights in memory: the packed layout, rounding to it, and unpacking from it."""
 
 import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,7 @@ class Int4Weight(struct.PyTreeNode):
     scales: jax.Array  # [padded in / group, padded out], in the activations' dtype; 0 in the padding
     zeros: jax.Array  # like scales; whole numbers
     shape: tuple[int, int] = struct.field(pytree_node=False)
+    order: jax.Array | None = None  # int32 [in]: the input that each column takes, where groups were scattered
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -31,8 +34,22 @@ class Int4Weight(struct.PyTreeNode):
         return self.packed.shape[1] * 4 // self.scales.shape[0]
 
 
-def pack(q: jax.Array, scales: jax.Array, zeros: jax.Array) -> Int4Weight:
-    """q: [out, in], in 0..15. scales, zeros: [out, in / group]."""
+class Rounded(NamedTuple):
+    """An `Int4Weight` as plain arrays, on the host or the device."""
+
+    q: Any  # uint8 [out, in], in 0..15
+    scales: Any  # [out, in / group]
+    zeros: Any  # uint8, like scales
+    order: Any = None
+
+    def select(self, cut: Callable[[Any], Any]) -> "Rounded":
+        """The same rows, or the same whole groups, of each array."""
+        return Rounded(cut(self.q), cut(self.scales), cut(self.zeros), self.order)
+
+
+@jax.jit
+def pack(q: jax.Array, scales: jax.Array, zeros: jax.Array, order: jax.Array | None = None) -> Int4Weight:
+    """Takes the fields of a `Rounded`."""
     outputs, inputs = q.shape
     group = inputs // scales.shape[1]
     more_out, more_in = -outputs % TILE_OUT, -inputs % TILE_IN
@@ -44,7 +61,23 @@ def pack(q: jax.Array, scales: jax.Array, zeros: jax.Array) -> Int4Weight:
         scales=jnp.pad(scales.T, padding),
         zeros=jnp.pad(zeros.T.astype(scales.dtype), padding),
         shape=(outputs, inputs),
+        order=order,
     )
+
+
+@jax.jit
+def unpack(weight: Int4Weight) -> Rounded:
+    (outputs, inputs), groups = weight.shape, weight.shape[1] // weight.group_size
+    q = _nibbles(weight).reshape(len(weight.packed), -1)[:outputs, :inputs].astype(jnp.uint8)
+    return Rounded(
+        q, weight.scales.T[:outputs, :groups], weight.zeros.T[:outputs, :groups].astype(jnp.uint8), weight.order
+    )
+
+
+def _nibbles(weight: Int4Weight) -> jax.Array:
+    """uint16 [padded out, groups, group]."""
+    rows, shifts = len(weight.packed), jnp.arange(0, 16, 4, dtype=jnp.uint16)[:, None]
+    return (weight.packed.reshape(rows, -1, 1, QUARTER) >> shifts & 15).reshape(rows, -1, weight.group_size)
 
 
 @functools.partial(jax.jit, static_argnames="group_size")
@@ -62,9 +95,24 @@ def quantize(weight: jax.Array, group_size: int) -> Int4Weight:
 
 
 def dequantize(weight: Int4Weight) -> jax.Array:
-    """Returns the [out, in] matrix, in the scales' dtype."""
-    rows, dtype = len(weight.packed), weight.dtype
-    shifts = jnp.arange(0, 16, 4, dtype=jnp.uint16)[:, None]
-    q = (weight.packed.reshape(rows, -1, 1, QUARTER) >> shifts & 15).reshape(rows, -1, weight.group_size)
-    dense = (q.astype(dtype) - weight.zeros.T[..., None]) * weight.scales.T[..., None]
-    return dense.reshape(rows, -1)[: weight.shape[0], : weight.shape[1]]
+    """Returns the [out, in] matrix, in the scales' dtype and the inputs' own order."""
+    dense = (_nibbles(weight).astype(weight.dtype) - weight.zeros.T[..., None]) * weight.scales.T[..., None]
+    dense = dense.reshape(len(dense), -1)[: weight.shape[0], : weight.shape[1]]
+    return dense if weight.order is None else dense[:, jnp.argsort(weight.order)]
+
+
+class Stack(struct.PyTreeNode):
+    """Matrices that share an input and can't be one, because a checkpoint packs them in different ways."""
+
+    pieces: tuple[jax.Array | Int4Weight, ...]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.pieces[0].dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(piece.shape[0] for piece in self.pieces), self.pieces[0].shape[1]
+
+
+Weight = jax.Array | Int4Weight | Stack

@@ -1,22 +1,21 @@
 """The parameter tree. One description of it yields its shapes, its loading and its random weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from flax import struct
 
-from . import int4
 from .config import ModelConfig
-from .errors import OptionError
-from .int4 import Int4Weight
+from .int4 import Int4Weight, Stack, Weight
+
+HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
 
 class Linear(struct.PyTreeNode):
-    weight: jax.Array | Int4Weight  # [out, in]
+    weight: Weight  # [out, in]
     bias: jax.Array | None = None  # [out]
 
 
@@ -49,8 +48,13 @@ class Params(struct.PyTreeNode):
     embedding: jax.Array  # [vocab, hidden]
     layers: tuple[Layer, ...]
     norm: jax.Array
-    head: jax.Array | None  # [vocab, hidden]; None when the embedding serves as the head
+    head: Weight | None  # [vocab, hidden]; None when the embedding serves as the head
     config: ModelConfig = struct.field(pytree_node=False)
+
+    @property
+    def dtype(self) -> Any:
+        """Of the matrices, and so of the activations and the cached keys and values."""
+        return self.embedding.dtype
 
 
 @dataclass(frozen=True)
@@ -58,55 +62,42 @@ class Spec:
     """One array of the tree: the checkpoint's tensors, stacked along their first axis, that it is made of."""
 
     parts: tuple[tuple[str, tuple[int, ...]], ...]  # name (without the model's prefix) and shape
-    # A projection can be int4 and a matrix can't. A vector is any small array, and is always float32.
-    kind: Literal["projection", "matrix", "vector"]
+    # A projection or head can be int4 and a matrix can't. A vector is any small array, and is always float32.
+    kind: Literal["projection", "head", "matrix", "vector"]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(shape[0] for _, shape in self.parts), *self.parts[0][1][1:])
 
+    @property
+    def name(self) -> str:
+        return self.parts[0][0]
 
-@dataclass(frozen=True)
-class WeightFormat:
-    """How the weights are held on the device."""
-
-    dtype: Any
-    int4: bool = False
-    group_size: int | None = None  # None: for each matrix, the largest that divides its inputs
-
-    def dtype_of(self, spec: Spec) -> Any:
-        return jnp.float32 if spec.kind == "vector" else self.dtype
-
-    def group_of(self, spec: Spec) -> int | None:
-        """None for an array that stays dense."""
-        if not self.int4 or spec.kind != "projection":
-            return None
-        inputs = spec.shape[1]
-        fitting = [size for size in int4.GROUP_SIZES if inputs % size == 0]
-        if not fitting:
-            raise OptionError(f"int4 needs a multiple of 32 inputs, and {spec.parts[0][0]} has {inputs}; run it dense")
-        if self.group_size not in (None, *fitting):
-            raise OptionError(
-                f"group_size={self.group_size} does not divide the {inputs} inputs of {spec.parts[0][0]}; "
-                f"use {fitting[0]}, or leave it unset"
-            )
-        return self.group_size or fitting[0]
+    def split(self) -> list["Spec"]:
+        return [Spec((part,), self.kind) for part in self.parts]
 
 
-def describe(config: ModelConfig) -> Params:
-    """The parameter tree with a `Spec` in the place of each array."""
+def describe(config: ModelConfig, own_head: bool = False) -> Params:
+    """The parameter tree with a `Spec` in the place of each array. `own_head` gives a tied model a head too."""
     table = (config.vocab_size, config.hidden_size)
     return Params(
-        embedding=_spec("embed_tokens.weight", table, "matrix"),
+        embedding=_spec(EMBEDDING, table, "matrix"),
         layers=tuple(_describe_layer(config, i) for i in range(len(config.mixers))),
         norm=_spec("norm.weight", (config.hidden_size,)),
-        head=None if config.tied_head else _spec("lm_head.weight", table, "matrix"),
+        head=_spec(HEAD, table, "head") if own_head or not config.tied_head else None,
         config=config,
     )
 
 
-def specs(config: ModelConfig) -> list[Spec]:
-    return jax.tree.leaves(describe(config))
+def specs(config: ModelConfig, own_head: bool = False) -> list[Spec]:
+    return jax.tree.leaves(describe(config, own_head))
+
+
+def arrays(params: Params) -> Iterator[tuple[Spec, jax.Array | Int4Weight]]:
+    """Each array of the tree, with the tensors that it holds."""
+    weights = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Int4Weight | Stack))
+    for spec, weight in zip(specs(params.config, params.head is not None), weights, strict=True):
+        yield from zip(spec.split(), weight.pieces, strict=True) if isinstance(weight, Stack) else [(spec, weight)]
 
 
 def _spec(name: str, shape: tuple[int, ...], kind: Any = "vector") -> Any:
@@ -152,21 +143,6 @@ def _describe_layer(config: ModelConfig, index: int) -> Layer:
         gate_up=_linear(f"{layer}.mlp", hidden, {"gate_proj": width, "up_proj": width}, config.mlp_bias),
         down=_linear(f"{layer}.mlp", width, {"down_proj": hidden}, config.mlp_bias),
     )
-
-
-def build_params(config: ModelConfig, form: WeightFormat, fetch: Callable[[Spec], jax.Array]) -> Params:
-    """Builds the tree one array at a time. `fetch` gives each in full precision, in `form.dtype_of(spec)`."""
-
-    def build(spec: Spec) -> jax.Array | Int4Weight:
-        array, group = fetch(spec), form.group_of(spec)
-        # Waiting lets go of this array's unpacked and host copies before the next is read.
-        return jax.block_until_ready(int4.quantize(array, group) if group else array)
-
-    return jax.tree.map(build, describe(config))
-
-
-def abstract_params(config: ModelConfig, form: WeightFormat) -> Params:
-    return jax.eval_shape(lambda: build_params(config, form, lambda s: jnp.zeros(s.shape, form.dtype_of(s))))
 
 
 def size_in_bytes(tree: object) -> int:

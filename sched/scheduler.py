@@ -5,9 +5,13 @@ sequence stops early. A sequence that did stop gives its pages back at once, eve
 to them. That is safe because calls run in order, so the next owner's writes come later.
 """
 
+import itertools
+import operator
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from .pools import Pages, Slots, extend_keys
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,12 @@ class Limits:
     token_budget: int  # in one step. Holds a block beside slots - 1 decodes or, with no chunking, any whole sequence
     chunked_prefill: bool
     decode_steps: int  # the most in one call; at most block_size
+    recurrent: bool = False  # a prefix can be reused only as far as a snapshot of its state
+    spare_slots: int = 0  # beyond `slots`, so that a full batch leaves room for snapshots
+
+    @property
+    def all_slots(self) -> int:
+        return self.slots + self.spare_slots
 
 
 @dataclass(eq=False)
@@ -28,6 +38,14 @@ class Sequence:
     max_len: int  # it ends on reaching this many tokens
     # From this position on, the host masks each token and so must have seen all before it. Its owner may move this.
     steered_from: int | None = None
+    salt: bytes | None = None  # sequences with equal salts share prefixes. None shares nothing
+    reusable: int | None = None  # the most positions that it may take from others. Unset: all but the last
+    likely_branch: int = 0  # a position from which a later prompt is expected to differ
+    group: object = None  # sequences of different groups never run together. None runs with any
+    cached: int | None = None  # positions that it took from others when first admitted
+    keys: list[bytes] = field(default_factory=list)  # of its whole blocks
+    branches: set[int] = field(default_factory=set)  # counts of blocks after which to take a snapshot
+    lost: int = 0  # positions that it had when it was last preempted
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # positions that are in the cache, or will be when the calls in flight end
@@ -58,13 +76,17 @@ class Row(NamedTuple):
     count: int  # type: ignore[assignment]  # positions: a chunk's tokens, or a decode's steps
     pages: list[int]  # those that hold these positions
     samples: int  # tokens that come back
+    # The rest is for chunks.
+    source: int | None = None  # the slot whose recurrent state it continues; None for a zero state
+    snapshots: tuple[tuple[int, int], ...] = ()  # a position, and the slot that gets a copy of the state before it
+    shared: list[int] | None = None  # in the first chunk after an admission: the pages before `start`
 
 
 class Plan(NamedTuple):
     """One call. With no chunks it is a decode call, which may run several steps."""
 
     decodes: list[Row]
-    chunks: list[Row]  # one that starts at 0 belongs to a sequence that was just admitted
+    chunks: list[Row]  # in order: one may read the pages and snapshots that an earlier one writes
 
 
 class Scheduler:
@@ -72,8 +94,7 @@ class Scheduler:
         self.limits = limits
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # an ordered set, oldest first
         self.running: dict[Sequence, None] = {}  # likewise
-        self.free_pages = list(reversed(range(limits.pages)))
-        self.free_slots = list(reversed(range(limits.slots)))
+        self.pages, self.slots = Pages(limits.pages), Slots(limits.all_slots)
         self.calls_in_flight = 0
         self.preemptions = 0
         self.recomputed_tokens = 0
@@ -114,15 +135,18 @@ class Scheduler:
         """Forgets the calls in flight and the cache's contents. Running sequences will be computed again."""
         for sequence in reversed(list(self.running)):
             self._requeue(sequence)
-        self.free_pages = list(reversed(range(self.limits.pages)))
-        self.free_slots = list(reversed(range(self.limits.slots)))
+        self.pages, self.slots = Pages(self.limits.pages), Slots(self.limits.all_slots)
         self.calls_in_flight = 0
+
+    def forget_prefixes(self) -> None:
+        self.pages.forget()
+        self.slots.forget()
 
     def _make_room_to_decode(self) -> list[Sequence] | None:
         """The sequences that can take a step, after preempting the newest until each has a page for it."""
         while True:
             decoding = [s for s in self.running if s.prefilled and s.unplanned > 0]
-            if sum(self._missing_pages(s, s.computed + 1) for s in decoding) <= len(self.free_pages):
+            if sum(self._missing_pages(s, s.computed + 1) for s in decoding) <= self.pages.free:
                 for sequence in decoding:
                     self._reserve(sequence, sequence.computed + 1)
                 return decoding
@@ -132,34 +156,78 @@ class Scheduler:
             self._requeue(next(reversed(self.running)))
 
     def _plan_chunks(self, budget: int) -> list[Row]:
-        """Continues unfinished prompts, then admits waiting ones in order of arrival."""
+        """Continues unfinished prompts, then admits waiting ones in order of arrival.
+
+        A prompt that is cut leaves less than a block of the budget. So whoever shares its prefix waits for it.
+        """
         chunks = []
         for sequence in [s for s in self.running if not s.prefilled]:
-            if count := self._chunk_size(sequence, budget):
-                chunks.append(self._advance_prompt(sequence, count))
+            if count := self._chunk_size(len(sequence.tokens) - sequence.computed, budget):
+                chunks.append(self._advance_prompt(sequence, count, sequence.slot))
                 budget -= count
-        headroom = sum(map(self._headroom, self.running)) if self.waiting and self.free_slots else 0
-        while self.waiting and self.free_slots:
+        if not self.waiting or len(self.running) == self.limits.slots:
+            return chunks
+        headroom, size = sum(map(self._headroom, self.running)), self.limits.block_size
+        while self.waiting and len(self.running) < self.limits.slots:
             sequence = next(iter(self.waiting))
-            headroom += self._headroom(sequence)
-            needed = self._missing_pages(sequence, len(sequence.tokens)) + headroom
-            if needed > len(self.free_pages) or not (count := self._chunk_size(sequence, budget)):
+            if sequence.group is not None and any(s.group not in (None, sequence.group) for s in self.running):
                 break
-            self.running[sequence] = self.waiting.pop(sequence)
-            sequence.slot = self.free_slots.pop()
-            self._reserve(sequence, len(sequence.tokens))
-            chunks.append(self._advance_prompt(sequence, count))
+            shared, known = self._find_prefix(sequence)
+            headroom += self._headroom(sequence)
+            needed = self._missing_pages(sequence, len(sequence.tokens)) - sum(p in self.pages.holders for p in shared)
+            count = self._chunk_size(len(sequence.tokens) - len(shared) * size, budget)
+            if needed + headroom > self.pages.free or not count:
+                break
+            source = self._admit(sequence, shared, known)
+            chunks.append(self._advance_prompt(sequence, count, source)._replace(shared=shared))
             budget -= count
         return chunks
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        if sequence.salt is None:
+            return []
+        extend_keys(sequence.keys, sequence.salt, sequence.tokens, self.limits.block_size)
+        positions = len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable
+        return sequence.keys[: positions // self.limits.block_size]
+
+    def _find_prefix(self, sequence: Sequence) -> tuple[list[int], int]:
+        """The pages that it can start after, and how many of its blocks are in the cache."""
+        keys = list(itertools.takewhile(self.pages.by_key.__contains__, self._reusable_keys(sequence)))
+        usable = len(keys)
+        while self.limits.recurrent and usable and keys[usable - 1] not in self.slots.snapshots:
+            usable -= 1
+        return [self.pages.by_key[key] for key in keys[:usable]], len(keys)
+
+    def _admit(self, sequence: Sequence, shared: list[int], known: int) -> int | None:
+        """Returns the slot of the snapshot that it starts from."""
+        self.running[sequence] = self.waiting.pop(sequence)
+        size, source = self.limits.block_size, None
+        for page in shared:
+            self.pages.share(page)
+        sequence.pages, sequence.computed = list(shared), len(shared) * size
+        self._reserve(sequence, len(sequence.tokens))
+        self.recomputed_tokens += max(sequence.lost - sequence.computed, 0)
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+        if self.limits.recurrent and sequence.salt is not None:
+            if shared:
+                self.slots.snapshots.move_to_end(sequence.keys[len(shared) - 1])
+                source = self.slots.snapshots[sequence.keys[len(shared) - 1]]
+            # A snapshot is large, so it is taken only where this prompt parts from an earlier one, from the next in
+            # the queue, or from an expected one.
+            following = self._reusable_keys(next(iter(self.waiting))) if self.waiting else []
+            common = sum(map(operator.eq, sequence.keys, following))
+            sequence.branches = {known, common, sequence.likely_branch // size}
+        sequence.slot = self.slots.take()
+        return source
 
     def _headroom(self, sequence: Sequence) -> int:
         """A page kept free for a sequence that may outgrow its own, so that an admission isn't undone at once."""
         held = max(len(sequence.pages), -(-len(sequence.tokens) // self.limits.block_size))
         return int(sequence.max_len - 1 > held * self.limits.block_size)
 
-    def _chunk_size(self, sequence: Sequence, budget: int) -> int:
+    def _chunk_size(self, rest: int, budget: int) -> int:
         """Prompts are cut only at block boundaries, so their blocks are the same whatever runs beside them."""
-        rest = len(sequence.tokens) - sequence.computed
         if rest <= budget:
             return rest
         return budget - budget % self.limits.block_size if self.limits.chunked_prefill else 0
@@ -170,11 +238,19 @@ class Scheduler:
         steps = min(self.limits.decode_steps, min(left) if self.waiting else max(left))
         steps = min([steps, *(s.reach for s in decoding if s.reach < s.unplanned)])  # a steered row sits out no steps
         missing = sum(self._missing_pages(s, s.computed + min(steps, s.reach)) for s in decoding)
-        return steps if missing <= len(self.free_pages) else 1
+        return steps if missing <= self.pages.free else 1
 
-    def _advance_prompt(self, sequence: Sequence, count: int) -> Row:
+    def _advance_prompt(self, sequence: Sequence, count: int, source: int | None) -> Row:
         sequence.prefilled = sequence.computed + count == len(sequence.tokens)
-        return self._advance(sequence, count, samples=int(sequence.prefilled))
+        row = self._advance(sequence, count, samples=int(sequence.prefilled and sequence.unplanned > 0))
+        size, snapshots = self.limits.block_size, []
+        for block in range(row.start // size, min(sequence.computed // size, len(sequence.keys))):
+            key = sequence.keys[block]
+            self.pages.remember(key, sequence.pages[block])
+            if block + 1 in sequence.branches and key not in self.slots.snapshots and self.slots.free:
+                slot = self.slots.snapshots[key] = self.slots.take()
+                snapshots.append(((block + 1) * size, slot))
+        return row._replace(source=source, snapshots=tuple(snapshots))
 
     def _advance(self, sequence: Sequence, count: int, samples: int) -> Row:
         assert sequence.slot is not None
@@ -190,17 +266,24 @@ class Scheduler:
 
     def _reserve(self, sequence: Sequence, positions: int) -> None:
         while len(sequence.pages) * self.limits.block_size < positions:
-            sequence.pages.append(self.free_pages.pop())
+            sequence.pages.append(self.pages.take())
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self.free_pages += reversed(sequence.pages)
+        if sequence.salt is not None and sequence.prefilled and not self.limits.recurrent:
+            # The next turn of a conversation begins with this output. Its last token was never run.
+            known, size = len(sequence.keys), self.limits.block_size
+            extend_keys(sequence.keys, sequence.salt, sequence.tokens[:-1], size)
+            for key, page in zip(sequence.keys[known:], sequence.pages[known:], strict=False):
+                self.pages.remember(key, page)
+        for page in reversed(sequence.pages):  # so that a prefix outlives what follows it
+            self.pages.release(page)
         if sequence.slot is not None:
-            self.free_slots.append(sequence.slot)
+            self.slots.empty.append(sequence.slot)
         sequence.slot, sequence.pages = None, []
 
     def _requeue(self, sequence: Sequence) -> None:
-        self.recomputed_tokens += sequence.computed
+        sequence.lost = sequence.computed
         self._release(sequence)
         sequence.computed, sequence.awaited, sequence.prefilled = 0, 0, False
         self.waiting[sequence] = None

@@ -51,8 +51,12 @@ def read_prompt(values: flags.Values) -> str:
 def start(values: flags.Values) -> tuple[LLM, SamplingParams]:
     """Settings that no flag gives are the checkpoint's."""
     settings, options = flags.sampling_settings(values), flags.engine_options(values)
-    if values.output_format == "text" and (values.logprobs is not None or values.detokenize is False):
-        raise OptionError("--logprobs and --nodetokenize show only in JSON; add --output_format=json")
+    if values.output_format == "text" and (
+        settings.keys() & {"logprobs", "prompt_logprobs"} or values.detokenize is False
+    ):
+        raise OptionError(
+            "--logprobs, --prompt_logprobs and --nodetokenize show only in JSON; add --output_format=json"
+        )
     llm = LLM(flags.model_name(values), **options)
     return llm, llm.get_default_sampling_params().clone(**settings)
 

@@ -47,8 +47,12 @@ def define_json(values: Values, name: str, text: str) -> None:
     flags.DEFINE(_Json(), name, None, f"{text} JSON.", flag_values=values)
 
 
-def define_engine(values: Values) -> None:
+def define_model(values: Values) -> None:
     flags.DEFINE_string("model", None, f"A Hub name or a folder. Unset: {DEFAULT_MODEL}.", flag_values=values)
+
+
+def define_engine(values: Values) -> None:
+    define_model(values)
     flags.DEFINE_integer("seed", None, "Makes the sampling repeatable.", flag_values=values)
     flags.DEFINE(_Length(), "max_model_len", None, _help(EngineOptions, "max_model_len"), flag_values=values)
     define_fields(values, EngineOptions)
@@ -64,10 +68,10 @@ def _help(options: type[Options], name: str) -> str:
     return f"{field.description}{'' if field.default in (None, []) else f' Default: {field.default}.'}"
 
 
-def define_fields(values: Values, options: type[Options]) -> None:
+def define_fields(values: Values, options: type[Options], only: Sequence[str] | None = None) -> None:
     """Flags default to None, which means unset: the defaults are the option class's, or the checkpoint's."""
     for name, field in options.model_fields.items():
-        if name in values:
+        if name in values or name not in (only or [name]):
             continue
         kind, text = _plain(field.annotation), _help(options, name)
         if typing.get_origin(kind) is Literal:
@@ -128,7 +132,9 @@ def describe(values: Values) -> str:
 
 def given(values: Values, options: type[Options]) -> dict[str, Any]:
     """The settings of this class that the command line sets."""
-    return {name: values[name].value for name in options.model_fields if values[name].value is not None}
+    return {
+        name: values[name].value for name in options.model_fields if name in values and values[name].value is not None
+    }
 
 
 def engine_options(values: Values) -> dict[str, Any]:
@@ -150,6 +156,7 @@ def sampling_settings(values: Values) -> dict[str, Any]:
 def model_name(values: Values) -> str:
     if values.model is not None:
         return values.model
-    name = REFERENCE_MODEL if values.random_weights else DEFAULT_MODEL
-    log.info("No --model given, so using %s%s", "the shape of " if values.random_weights else "", name)
+    random = "random_weights" in values and values.random_weights
+    name = REFERENCE_MODEL if random else DEFAULT_MODEL
+    log.info("No --model given, so using %s%s", "the shape of " if random else "", name)
     return name

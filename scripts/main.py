@@ -12,17 +12,29 @@ COMMANDS = {
     "generate": "Continue a text.",
     "chat": "Answer a message, or hold a conversation.",
     "batch": "Turn a file of prompts into a file of results.",
+    "serve": "Serve OpenAI's API over HTTP.",
+    "eval": "Run tasks of lm-evaluation-harness.",
+    "quantize": "Make an int4 checkpoint, and report what it loses.",
+    "convert": "Write a checkpoint in the native format.",
+    "bench latency": "Time start-up, prefill and decoding.",
+    "bench throughput": "Time many requests at once.",
+    "bench kernels": "Time the hot operations alone.",
+    "bench targets": "Measure every GPU target in one run.",
+    "bench serve": "Time requests that arrive at random, here or at a URL.",
+    "bench sweep": "Plot what one setting does under load.",
 }
 BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
 
 def usage() -> str:
-    listing = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
+    listing = "".join(f"  {name:18}{summary}\n" for name, summary in COMMANDS.items())
     return f"usage: headrace COMMAND [--flag=value ...]\n\n{listing}\n`headrace COMMAND --help` lists its flags."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if name == "bench" and arguments:
+        name = arguments.pop(0) if arguments[0] in ("-h", "--help") else f"{name} {arguments.pop(0)}"
     if name in ("-h", "--help", "help", "--version"):
         print(importlib.metadata.version("headrace") if name == "--version" else usage())
         return 0
@@ -51,7 +63,7 @@ def _run(name: str, arguments: Sequence[str]) -> int:
     from ..engine.progress import show_logs
     from . import flags
 
-    command = importlib.import_module(f".{name}", __package__)
+    command = importlib.import_module(f".{name.replace(' ', '.')}", __package__)
     values = flags.new_flags()
     command.define(values)
     try:

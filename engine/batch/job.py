@@ -32,7 +32,15 @@ log = logging.getLogger("headrace")
 PathArgument = str | os.PathLike[str]
 
 # The options that change results. Any other may differ when a job resumes.
-_ENGINE_IDENTITY = {"dtype", "quantization", "group_size", "max_model_len", "random_weights"}
+_ENGINE_IDENTITY = {
+    "dtype",
+    "quantization",
+    "group_size",
+    "quantize_head",
+    "keep_dense",
+    "max_model_len",
+    "random_weights",
+}
 _NOT_IDENTITY = {"input_format", "encoding", "ordered", "overwrite", "retry_failed"}
 _ERRORS_SHOWN = 10
 _LINES_A_TURN = 1024  # the most that are read between two steps
@@ -129,7 +137,7 @@ class Job:
                 if (first := next(lines, None)) is None:
                     store.begin()
                 else:
-                    loop = open_engine() if open_engine else startup.start(self._frontend)[0]
+                    loop = open_engine() if open_engine else startup.start(self._frontend).loop
                     store.begin()
                     self._generate(loop, itertools.chain([first], lines), store)
                 if self._options.ordered:

@@ -75,3 +75,12 @@ def _attend_tiles(
     start = (zeros + _MASKED, zeros, jnp.zeros(grouped.shape, jnp.float32))
     _, total, weighted = lax.fori_loop(0, last.max() // span + 1, step, start)
     return (weighted / jnp.maximum(total, 1)).swapaxes(1, 2).reshape(q.shape)
+
+
+def attend_sequence(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """`attend` for the rows of one whole sequence, with no pool and with a gradient. k, v: [rows, KV heads, dim]."""
+    rows, _, dim = q.shape
+    grouped, k, v = q.reshape(rows, k.shape[1], -1, dim).swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1)
+    scores = contract("hwgd,hsd->hwgs", grouped, k) * dim**-0.5
+    weights = jax.nn.softmax(jnp.where(jnp.tri(rows, dtype=bool)[:, None], scores, _MASKED))
+    return contract("hwgs,hsd->hwgd", weights.astype(v.dtype), v).swapaxes(0, 1).reshape(q.shape)

@@ -60,16 +60,36 @@ def mix(
         # The rows past the block's end are another sequence's. With g and beta at 0 they leave the state alone.
         x, g, b = (jnp.where(live[:, None], read(a, index, a.dtype), 0) for a in (qkv, log_decay, beta))
         inputs = jnp.concatenate([before.window, x])
-        shifted = jnp.stack([inputs[j : j + block_size] for j in range(len(taps))], axis=1)
-        q, k, v = _split_heads((shifted * taps).sum(axis=1), config)
-        state, result = delta_chunk(before.state, q, k, v, g, b)
+        state, result = delta_chunk(before.state, *_split_heads(_convolve(inputs, taps), config), g, b)
         window = lax.dynamic_slice_in_dim(inputs, length, len(taps) - 1)
-        slot = batch.slots[start]
-        pool = RecurrentState(write(pool.state, slot, state), write(pool.window, slot, window))
+        for slot in (batch.slots[start], blocks.copies[i]):
+            pool = RecurrentState(write(pool.state, slot, state), write(pool.window, slot, window))
         return pool, fetch(pool, i + 1), write(out, jnp.where(live, index, -1), result)
 
     pool, _, out = lax.fori_loop(0, blocks.count, block, (pool, fetch(pool, 0), out))
     return pool, out
+
+
+def mix_sequence(
+    qkv: jax.Array, log_decay: jax.Array, beta: jax.Array, taps: jax.Array, config: DeltaNetConfig, block_size: int
+) -> jax.Array:
+    """`mix` for the rows of one whole sequence, with no pool and with a gradient."""
+    q, k, v = _split_heads(_convolve(jnp.pad(qkv, ((len(taps) - 1, 0), (0, 0))), taps), config)
+
+    def in_blocks(a: jax.Array) -> jax.Array:
+        return jnp.pad(a, [(0, -len(a) % block_size)] + [(0, 0)] * (a.ndim - 1)).reshape(-1, block_size, *a.shape[1:])
+
+    state = jnp.zeros((config.value_heads, config.value_dim, config.key_dim), jnp.float32)
+    _, out = lax.scan(
+        lambda s, block: delta_chunk(s, *block), state, [in_blocks(a) for a in (q, k, v, log_decay, beta)]
+    )
+    return out.reshape(-1, *out.shape[2:])[: len(qkv)]
+
+
+def _convolve(inputs: jax.Array, taps: jax.Array) -> jax.Array:
+    """inputs: [taps - 1 + rows, channels]. Returns float32 [rows, channels]."""
+    rows = len(inputs) - len(taps) + 1
+    return (jnp.stack([inputs[j : j + rows] for j in range(len(taps))], axis=1) * taps).sum(axis=1)
 
 
 def _split_heads(convolved: jax.Array, config: DeltaNetConfig) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -3,13 +3,17 @@
 import jax
 import jax.numpy as jnp
 
-from ..int4 import Int4Weight, dequantize
+from ..int4 import Int4Weight, Stack, Weight, dequantize
 from . import Kernels
 
 
-def matmul(x: jax.Array, weight: jax.Array | Int4Weight, kernels: Kernels) -> jax.Array:
+def matmul(x: jax.Array, weight: Weight, kernels: Kernels) -> jax.Array:
     """x: [rows, in] times weight: [out, in], of one dtype. Returns float32 [rows, out]."""
+    if isinstance(weight, Stack):
+        return jnp.concatenate([matmul(x, piece, kernels) for piece in weight.pieces], axis=1)
     if isinstance(weight, Int4Weight):
+        if weight.order is not None:
+            x, weight = x[:, weight.order], weight.replace(order=None)
         if "int4_matmul" in kernels.pallas:
             from .int4_matmul import int4_matmul
 

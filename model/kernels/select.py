@@ -12,7 +12,7 @@ from .. import int4
 from ..cache import NO_SLOT
 from ..config import ModelConfig
 from ..errors import OptionError
-from ..params import WeightFormat
+from ..formats import WeightFormat
 from . import Kernels, deltanet
 from .linear import matmul
 
@@ -53,7 +53,7 @@ def _delta_obstacle(config: ModelConfig, form: WeightFormat) -> str | None:
 
 KERNELS = {
     "int4_matmul": Kernel(
-        wanted=lambda config, form: form.int4,
+        wanted=lambda config, form: form.any_int4,
         obstacle=lambda config, form: None if form.dtype == jnp.bfloat16 else "it needs dtype bfloat16",
         example=_int4_example,
     ),

@@ -12,22 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from headrace.checkpoints import load_params as load
 from headrace.checkpoints.checkpoint import open_checkpoint, reference_shape
-from headrace.checkpoints.tensors import TensorFiles
-from headrace.checkpoints.weights import load_params
+from headrace.checkpoints.tensors import Tensors
 from headrace.engine import LLM, CheckpointError
 from headrace.model.families import parse_config
-from headrace.model.params import WeightFormat, specs
+from headrace.model.formats import WeightFormat
+from headrace.model.params import specs
 from safetensors.numpy import save_file
-
-
-def tensor_files(folder):
-    checkpoint = open_checkpoint(str(folder))
-    return TensorFiles(checkpoint.source, checkpoint.config)
-
-
-def load(folder):
-    return load_params(tensor_files(folder), WeightFormat(jnp.float32), lambda _: None)
 
 
 def assert_same(a, b):
@@ -154,7 +146,6 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "yarn"}}, "needs factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ({"layer_types": ["mamba", "mamba"]}, "mamba"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"hidden_size": None}, "hidden_size"),
@@ -183,12 +174,12 @@ def test_all_738_tensors_of_the_reference_model(tmp_path, qwen_files):
     tensors = json.loads((qwen_files / "Qwen3.5-4B.tensors.derived.json").read_text())
     (tmp_path / "config.json").symlink_to(qwen_files / "Qwen3.5-4B.json")
     assert (len(tensors), write_zeros(tmp_path / "model.safetensors", tensors)) == (738, 9_319_737_856)
-    files = tensor_files(tmp_path)
+    files = Tensors(open_checkpoint(str(tmp_path)))
     assert files.config == reference_shape().config
     assert sum(len(spec.parts) for spec in specs(files.config)) == 426
-    assert sum(
-        files.read(spec, WeightFormat(jnp.bfloat16).dtype_of(spec)).size for spec in specs(files.config)[1:]
-    ) == (4_205_751_296 - 248_320 * 2560)
+    assert sum(math.prod(spec.shape) for spec in specs(files.config)) == 4_205_751_296
+    for spec in specs(files.config)[-40:]:  # the last four layers have every kind of tensor
+        assert files.fetcher(WeightFormat(jnp.bfloat16))(spec).shape == spec.shape
     assert open_checkpoint(str(tmp_path)).end_ids == {248_044}
 
 
@@ -211,10 +202,10 @@ def test_loading_holds_no_second_copy(tmp_path):
     size = write_zeros(tmp_path / "model.safetensors", tensors)
     script = """
 import re, sys, jax.numpy as jnp
-from headrace.checkpoints import checkpoint, tensors, weights
+from headrace.checkpoints import load_params
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-opened, _, before = checkpoint.open_checkpoint(sys.argv[1]), jnp.zeros(1), peak()
-weights.load_params(tensors.TensorFiles(opened.source, opened.config), weights.WeightFormat(jnp.bfloat16), id)
+_, before = jnp.zeros(1), peak()
+load_params(sys.argv[1], dtype=jnp.bfloat16)
 print(peak() - before)
 """
     assert int(subprocess.check_output([sys.executable, "-c", script, tmp_path])) < 1.25 * size

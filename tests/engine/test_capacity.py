@@ -12,11 +12,12 @@ import tiny
 from headrace.engine import CheckpointError, NotEnoughMemoryError, OptionError, device
 from headrace.engine.capacity import choose_format, plan_capacity, working_bytes
 from headrace.engine.device import CPU_DEFAULTS, GPU_DEFAULTS, Memory
+from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
-from headrace.engine.runner import Programs, Shape
 from headrace.model.families import REFERENCE_SETTINGS, parse_config
+from headrace.model.formats import WeightFormat, abstract_params
 from headrace.model.kernels import Kernels
-from headrace.model.params import WeightFormat, abstract_params, size_in_bytes
+from headrace.model.params import size_in_bytes
 from headrace.sched import Limits
 from hypothesis import given, settings
 
@@ -83,7 +84,7 @@ def test_any_options_are_honoured_or_refused(gpu, options):
     assert 1 <= limits.slots <= options.get("max_num_seqs", 256)
     least = limits.slots - 1 + limits.block_size if limits.chunked_prefill else max(capacity.max_len, limits.slots)
     assert least <= limits.token_budget <= options.get("max_num_batched_tokens", 8192)
-    size = limits.pages * capacity.page_bytes + limits.slots * capacity.slot_bytes
+    size = limits.pages * capacity.page_bytes + limits.all_slots * capacity.slot_bytes
     assert size <= options.get("kv_cache_memory_bytes", 4 * GB)
 
 
@@ -92,7 +93,7 @@ def test_a_wobble_in_a_cpus_free_memory_keeps_the_shapes():
 
 
 def test_auto_dtype():
-    choose = lambda gpu, size: choose_format(REFERENCE, EngineOptions(), gpu, Memory(size, size)).dtype  # noqa: E731
+    choose = lambda gpu, size: choose_format(REFERENCE, EngineOptions(), gpu, Memory(size, size), {}).dtype  # noqa: E731
     assert [choose(True, 76 * GB), choose(False, 76 * GB), choose(False, 20 * GB)] == [
         jnp.bfloat16,
         jnp.float32,

@@ -189,6 +189,8 @@ def test_nothing_compiles_after_warmup(llm, caplog):
         "presence_penalty": 1,
         "logit_bias": {3: 1},
         "n": 2,
+        "prompt_logprobs": 1,
+        "logprobs_mode": "processed_logprobs",
         "stop": "a",
     }
     with jax.log_compiles():
@@ -223,8 +225,9 @@ def test_random_weights_need_only_a_config(tmp_path):
         ({"quantization": "awq"}, "int4"),
         ({"group_size": 64}, "set quantization"),
         ({"quantization": "int4", "group_size": 128}, "does not divide"),
-        ({"tensor_parallel_size": 2}, "not implemented"),
-        ({"enable_prefix_caching": True}, "not implemented"),
+        ({"tensor_parallel_size": 64}, "needs as many devices"),
+        ({"quantize_head": True}, "set quantization"),
+        ({"quantization": "int4", "keep_dense": "dwon_proj"}, "names no module"),
         ({"max_model_len": 5000}, "4096"),
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization=1.5"),
         ({"max_num_seqs": 8, "max_num_batched_tokens": 16}, "raise it to"),

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import pytest
 from headrace.engine.capacity import plan_capacity, working_bytes
 from headrace.engine.device import GPU_DEFAULTS, Memory
+from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
-from headrace.engine.runner import Programs, Shape
 from headrace.model import int4
 from headrace.model.families import REFERENCE_SETTINGS, parse_config
+from headrace.model.formats import WeightFormat, abstract_params
 from headrace.model.kernels import Kernels, select
 from headrace.model.kernels.linear import matmul
-from headrace.model.params import WeightFormat, abstract_params, size_in_bytes
+from headrace.model.params import size_in_bytes
 from jax.experimental import topologies
 
 CARD = "NVIDIA H100 80GB HBM3"

@@ -15,9 +15,9 @@ import tiny
 from headrace.engine import OptionError, startup
 from headrace.model import int4
 from headrace.model.families import REFERENCE_SETTINGS, parse_config
+from headrace.model.formats import WeightFormat
 from headrace.model.kernels import Kernels, deltanet, select
 from headrace.model.kernels.linear import matmul
-from headrace.model.params import WeightFormat
 from oracle import Oracle, delta_rule, round_to_int4
 
 ON_HOPPER = select._platform_obstacle(jax.devices()[0]) is None

@@ -34,7 +34,7 @@ def check(llm, reference, prompts, settings=None):
 def check_every_schedule(folder, reference, vocab=256):
     """Alone, batched, chunked, after preemption and in a reused slot, on one engine with a pool of 384 tokens."""
     probe = tiny.engine(folder, max_num_seqs=1)._capacity
-    size = 384 // probe.limits.block_size * probe.page_bytes + 4 * probe.slot_bytes
+    size = 384 // probe.limits.block_size * probe.page_bytes + 6 * probe.slot_bytes
     llm = tiny.engine(folder, kv_cache_memory_bytes=size)
     prompts = lambda *lengths: tiny.prompts(*lengths, vocab=vocab)  # noqa: E731
 

@@ -1,0 +1,107 @@
+"""Reads a checkpoint's `quantization_config`: which 4-bit layout its packed tensors have, or why it is refused."""
+
+import fnmatch
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..model.errors import CheckpointError, brief
+
+_FIX = "use a 4-bit AWQ, GPTQ, compressed-tensors or AutoRound release, or the full model with quantization='int4'"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The tensors say which modules are packed, and in what groups. This has only what they can't say."""
+
+    layout: Literal["awq", "gptq", "compressed-tensors", "native"]
+    zeros_minus_one: bool = False
+    reordered: bool = False  # every packed module must come with its inputs' groups
+    symmetric: tuple[tuple[str, bool], ...] = ()  # for compressed-tensors: by target, whether zero points may be absent
+
+    def needs_zeros(self, module: str) -> bool:
+        """A checkpoint's patterns are not run. Where they could decide, zero points are required."""
+        if self.layout != "compressed-tensors":
+            return True
+        named = [symmetric for target, symmetric in self.symmetric if _names(target, module)]
+        return not all(named or [symmetric for _, symmetric in self.symmetric])
+
+
+def _names(target: str, module: str) -> bool:
+    """Covers plain names, and the patterns that are only names and `.*`."""
+    pattern = target.removeprefix("re:").removesuffix("$").replace(".*", "*").replace("\\.", ".")
+    return fnmatch.fnmatchcase(module, pattern)
+
+
+def parse_scheme(settings: Any) -> Scheme | None:
+    if not settings:
+        return None
+    if not isinstance(settings, Mapping):
+        raise CheckpointError(f"quantization_config must be a JSON object, not {brief(settings)}")
+    method = str(settings.get("quant_method")).lower().replace("_", "-")
+    if method not in _PARSERS:
+        raise CheckpointError(
+            f"checkpoints quantised with {brief(settings.get('quant_method'))} are not implemented; {_FIX}"
+        )
+    try:
+        return _PARSERS[method](settings)
+    except (AttributeError, TypeError):
+        raise CheckpointError(f"the quantization_config of this {method} checkpoint is misshapen; repair it") from None
+
+
+def _require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
+    """A setting that is absent or null passes."""
+    for key, values in allowed.items():
+        value = settings.get(key)
+        if value not in (None, {}, []) and (value.lower() if isinstance(value, str) else value) not in values:
+            raise CheckpointError(f"quantisation with {key}={brief(value)} is not implemented; {_FIX}")
+
+
+def _awq(settings: Mapping[str, Any]) -> Scheme:
+    _require(settings, bits=(4,), w_bit=(4,), version=("gemm",), format=("gemm",), backend=("autoawq", "auto"))
+    return Scheme("awq")
+
+
+def _gptq(settings: Mapping[str, Any]) -> Scheme:
+    formats = ("gptq", "gptq_v2")
+    _require(settings, bits=(4,), checkpoint_format=formats, format=formats, pack_dtype=("int32",))
+    _require(settings, is_marlin_format=(False,), adapter=(), rotation=())
+    for override in (settings.get("dynamic") or {}).values():
+        _require(override or {}, bits=(4,))
+    version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    return Scheme("gptq", zeros_minus_one=version.lower() == "gptq", reordered=bool(settings.get("desc_act")))
+
+
+def _auto_round(settings: Mapping[str, Any]) -> Scheme:
+    layouts = {
+        "auto_round": Scheme("gptq"),
+        "auto_round:gptqmodel": Scheme("gptq"),
+        "auto_round:auto_gptq": Scheme("gptq", zeros_minus_one=True),
+        "auto_round:auto_awq": Scheme("awq"),
+    }
+    _require(settings, bits=(4,), data_type=("int",), act_bits=(16, 32), rotation_config=(), hadamard_config=())
+    _require(settings, packing_format=tuple(layouts), static_kv_dtype=(), static_attention_dtype=())
+    for override in (settings.get("extra_config") or {}).values():
+        _require(override, bits=(4, 16, 32), act_bits=(16, 32))
+        if override.get("bits", 4) == 4:
+            _require(override, data_type=("int",))
+    if not settings.get("packing_format"):
+        raise CheckpointError(
+            f"this AutoRound checkpoint has no packing_format, so its zero points are unclear; {_FIX}"
+        )
+    return layouts[settings["packing_format"].lower()]
+
+
+def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
+    _require(settings, format=("pack-quantized",), transform_config=(), kv_cache_scheme=())
+    _require(settings.get("sparsity_config") or {}, format=("dense",))
+    groups, symmetric = list((settings.get("config_groups") or {}).values()), []
+    for group in groups:
+        _require(group, format=("pack-quantized",), input_activations=(), output_activations=())
+        _require(group.get("weights"), num_bits=(4,), type=("int",), strategy=("group", "channel"))
+        symmetric += [(str(t), group["weights"].get("symmetric", True)) for t in group.get("targets") or ["Linear"]]
+    reordered = bool(groups) and all(group["weights"].get("actorder") in ("group", "dynamic", True) for group in groups)
+    return Scheme("compressed-tensors", reordered=reordered, symmetric=tuple(symmetric))
+
+
+_PARSERS = {"awq": _awq, "gptq": _gptq, "auto-round": _auto_round, "compressed-tensors": _compressed_tensors}

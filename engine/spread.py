@@ -1,0 +1,88 @@
+"""The devices that an engine runs on, and how arrays and programs are spread over them.
+
+On a mesh, an array of the model or the cache is the devices' own arrays joined along its first axis, whatever that axis
+means. Inside `shard_map` each device then sees the ordinary tree of its part. Everything else is replicated.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..model.errors import OptionError, brief
+from ..model.formats import Places
+from ..model.parallel import AXIS
+
+SPLIT, SAME = jax.P(AXIS), jax.P()
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    mesh: jax.sharding.Mesh | None = None  # [copies, parts]. None is the default device alone
+
+    @staticmethod
+    def choose(size: int | None, mesh: Any, axis: str | None) -> "Spread":
+        """From the options `tensor_parallel_size`, `mesh` and `mesh_axis`."""
+        if mesh is None:
+            if axis is not None:
+                raise OptionError("mesh_axis names an axis of mesh; pass that too")
+            if size in (None, 1):
+                return Spread()
+            if (size or 0) > jax.local_device_count():
+                raise OptionError(f"tensor_parallel_size={size} needs as many devices; JAX has {jax.local_devices()}")
+            return Spread(jax.sharding.Mesh(np.array([jax.local_devices()[:size]]), ("copy", AXIS)))
+        if not isinstance(mesh, jax.sharding.Mesh) or mesh.empty or mesh.is_multi_process:
+            raise OptionError(f"mesh must be a jax.sharding.Mesh of this process's devices, not {brief(mesh)}")
+        names = mesh.axis_names
+        axis = axis or (names[0] if len(names) == 1 else AXIS)
+        if axis not in names:
+            raise OptionError(f"the mesh has no axis {axis!r}; set mesh_axis to one of {', '.join(names)}")
+        if size not in (None, mesh.shape[axis]):
+            raise OptionError(f"tensor_parallel_size={size}, and the mesh's {axis!r} has {mesh.shape[axis]} devices")
+        devices = np.moveaxis(mesh.devices, names.index(axis), -1).reshape(-1, mesh.shape[axis])
+        return Spread(jax.sharding.Mesh(devices, ("copy", AXIS)))
+
+    @property
+    def parts(self) -> int:
+        return self.mesh.shape[AXIS] if self.mesh else 1
+
+    @property
+    def places(self) -> Places:
+        if self.mesh is None:
+            with self.scope():
+                return [(jax.device_put(0).devices().pop(), 0)]
+        return [(device, index) for (_, index), device in np.ndenumerate(self.mesh.devices)]
+
+    @staticmethod
+    def scope() -> contextlib.AbstractContextManager[Any]:
+        """Sets aside a mesh that the caller has made current for its own work."""
+        return jax.set_mesh(None) if not jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext()
+
+    def join(self, trees: Sequence[Any]) -> Any:
+        """One tree from those of `places`, with no copy."""
+        if (mesh := self.mesh) is None:
+            return trees[0]
+
+        def whole(*own: jax.Array) -> jax.Array:
+            shape = (len(own[0]) * self.parts, *own[0].shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, jax.NamedSharding(mesh, SPLIT), list(own))
+
+        return jax.tree.map(whole, *trees)
+
+    def abstract(self, tree: Any, spec: Any, sharding: Any = None) -> Any:
+        """The shapes of a program's argument, from those that one device sees."""
+        sharding = jax.NamedSharding(self.mesh, spec) if self.mesh else sharding
+
+        def whole(a: Any) -> jax.ShapeDtypeStruct:
+            shape = (a.shape[0] * self.parts, *a.shape[1:]) if spec == SPLIT else a.shape
+            return jax.ShapeDtypeStruct(shape, a.dtype, sharding=sharding)
+
+        return jax.tree.map(whole, tree)
+
+    def on_each(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+        if self.mesh is None:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -1,0 +1,52 @@
+"""`Steering`: a caller's change to the residual stream."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..model.config import ModelConfig
+from ..model.errors import RequestError, brief
+
+
+class Steering:
+    """After each layer, every token's residual stream x: float32 [hidden] becomes `function(x, layer, data)`.
+
+    `layer` is a Python int, from 0. `data` is any tree of arrays, and is copied. Programs are compiled for each
+    function and shape of data, so a new `Steering` with the same function and new values compiles nothing.
+    """
+
+    def __init__(self, function: Callable[[jax.Array, int, Any], jax.Array], data: Any = None) -> None:
+        if not callable(function):
+            raise RequestError(f"Steering takes a function of (x, layer, data), not {brief(function)}")
+        try:
+            hash(function)
+            self._data = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), data)
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"Steering needs a hashable function, and a tree of arrays as data: {error}") from None
+        self._function = function
+        self._salt = os.urandom(16)  # what it has cached is of no use to other requests
+        self._checked: ModelConfig | None = None
+
+    @property
+    def function(self) -> Callable[[jax.Array, int, Any], jax.Array]:
+        return self._function
+
+    @property
+    def data(self) -> Any:
+        return self._data
+
+    def _check(self, config: ModelConfig) -> None:
+        """A function that fails inside a step would take the whole batch with it."""
+        x = jax.ShapeDtypeStruct((2, config.hidden_size), jnp.float32)
+        for layer in range(len(config.mixers)) if self._checked is not config else ():
+            try:
+                rows = jax.vmap(lambda row, data, layer=layer: self._function(row, layer, data), (0, None))
+                result = jax.eval_shape(rows, x, self._data)
+            except Exception as error:
+                raise RequestError(f"the steering function failed at layer {layer}: {error!r}") from error
+            if getattr(result, "shape", None) != x.shape:
+                raise RequestError(f"the steering function must return an array of shape [{config.hidden_size}]")
+        self._checked = config

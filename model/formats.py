@@ -1,0 +1,165 @@
+"""How each weight is held on the device, and building the parameter tree in that format."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import int4, parallel
+from .config import ModelConfig
+from .errors import OptionError, brief
+from .int4 import Int4Weight, Rounded, Stack, Weight
+from .params import HEAD, Params, Spec, describe, specs
+
+PREFIX = re.compile(r"^(model\.language_model|language_model\.model|language_model|model)\.")  # of tensors' names
+
+
+class Packing(NamedTuple):
+    group: int
+    order: str | None = None  # equal for matrices whose inputs are reordered in the same way
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    dtype: Any
+    int4: bool = False  # round the projections that come dense
+    group_size: int | None = None  # None: for each matrix, the largest that divides its inputs
+    int4_head: bool = False
+    keep_dense: tuple[str, ...] = ()  # runs of a module name's dotted parts, with wildcards
+    stored: Mapping[str, Packing] = field(default_factory=dict)  # the tensors that come packed, by name
+
+    @property
+    def any_int4(self) -> bool:
+        return self.int4 or self.int4_head or bool(self.stored)
+
+    @property
+    def own_head(self) -> bool:
+        """A tied head in int4 is an array of its own, so that the input embedding keeps its precision."""
+        return self.int4_head or HEAD in self.stored
+
+    def dtype_of(self, spec: Spec) -> Any:
+        return jnp.float32 if spec.kind == "vector" else self.dtype
+
+    def pieces(self, spec: Spec) -> list[Spec]:
+        """The arrays that hold a spec's tensors: one, unless they are packed in different ways."""
+        ways = {(self.packing_of(part), part.name in self.stored) for part in spec.split()}
+        return [spec] if len(ways) == 1 else spec.split()
+
+    def packing_of(self, piece: Spec) -> Packing | None:
+        """None for an array that stays dense."""
+        if piece.kind in ("matrix", "vector"):
+            return None
+        if piece.name in self.stored:
+            return self.stored[piece.name]
+        wanted = self.int4_head if piece.kind == "head" else self.int4
+        if not wanted or any(_matches(piece.name, pattern) for pattern in self.keep_dense):
+            return None
+        inputs = piece.shape[1]
+        fitting = [size for size in int4.GROUP_SIZES if inputs % size == 0]
+        if not fitting:
+            raise OptionError(
+                f"int4 needs a multiple of 32 inputs, and {piece.name} has {inputs}; add it to keep_dense"
+            )
+        if self.group_size not in (None, *fitting):
+            raise OptionError(
+                f"group_size={self.group_size} does not divide the {inputs} inputs of {piece.name}; "
+                f"use {fitting[0]}, or leave it unset"
+            )
+        return Packing(self.group_size or fitting[0])
+
+    def check(self, config: ModelConfig) -> None:
+        names = [name for spec in specs(config, True) if spec.kind != "vector" for name, _ in spec.parts]
+        for pattern in self.keep_dense:
+            if not (matched := [name for name in names if _matches(name, pattern)]):
+                raise OptionError(f"keep_dense={brief(pattern)} names no module; they look like layers.0.mlp.down_proj")
+            if packed := self.stored.keys() & matched:
+                raise OptionError(
+                    f"keep_dense={brief(pattern)} names {min(packed)}, which the checkpoint has in 4 bits"
+                )
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{PREFIX.sub('', pattern).strip('.')}.*")
+
+
+Value = np.ndarray | jax.Array | Rounded | Int4Weight
+Fetch = Callable[[Spec], Value]  # gives a whole array: packed as the format says, or dense
+Places = Sequence[tuple[Any, int]]  # each device, and which of the model's parts it holds
+
+
+def check_split(config: ModelConfig, form: WeightFormat, n: int) -> None:
+    pieces = [piece for spec in specs(config) if parallel.split_by_input(spec) for piece in form.pieces(spec)]
+    packed = [(piece, packing) for piece in pieces if (packing := form.packing_of(piece))]
+
+    def obstacle(n: int) -> str | None:
+        if not parallel.divides(config, n):
+            return "it must divide this model's heads, MLP width and vocabulary"
+        for piece, packing in packed if n > 1 else []:
+            if packing.order:
+                return f"the inputs of {piece.name} are reordered (desc_act), so its groups span the devices"
+            if piece.shape[1] // n % packing.group:
+                fix = "" if piece.name in form.stored else ", which a smaller group_size may mend"
+                return f"it would cut a group of {packing.group} inputs of {piece.name}{fix}"
+        return None
+
+    if why := obstacle(n):
+        sizes = [str(size) for size in range(1, config.attention.heads + 1) if not obstacle(size)]
+        raise OptionError(
+            f"tensor_parallel_size={n} is not possible: {why}. The sizes that work are {', '.join(sizes)}"
+        )
+
+
+def build_parts(config: ModelConfig, form: WeightFormat, fetch: Fetch, places: Places) -> list[Params]:
+    """Builds each device's tree, one array at a time. A device is sent only what it keeps."""
+    n = max(index for _, index in places) + 1
+
+    def place(spec: Spec, value: Value, device: Any, index: int) -> jax.Array | Int4Weight:
+        packing, dtype = form.packing_of(spec), form.dtype_of(spec)
+        weight = jax.device_put(value if n == 1 else _cut(value, spec, config, n, index), device)
+        if isinstance(weight, Rounded):
+            weight = int4.pack(*weight._replace(scales=weight.scales.astype(dtype)))
+        elif packing and not isinstance(weight, Int4Weight):
+            order = jax.device_put(np.arange(spec.shape[1], dtype=np.int32), device) if packing.order else None
+            weight = int4.quantize(weight, packing.group).replace(order=order)
+        # Waiting lets go of this array's unpacked and host copies before the next is read.
+        return jax.block_until_ready(weight)
+
+    def build(spec: Spec) -> list[Weight]:
+        pieces = []
+        for piece in form.pieces(spec):
+            value = fetch(piece)
+            pieces.append([place(piece, value, *where) for where in places])
+        return [own[0] if len(own) == 1 else Stack(own) for own in zip(*pieces, strict=True)]
+
+    described, structure = jax.tree.flatten(describe(config, form.own_head))
+    trees = [jax.tree.unflatten(structure, leaves) for leaves in zip(*map(build, described), strict=True)]
+    return [tree.replace(config=parallel.part_of(config, n)) for tree in trees]
+
+
+def build_params(config: ModelConfig, form: WeightFormat, fetch: Fetch) -> Params:
+    """The whole tree, on the default device."""
+    return build_parts(config, form, fetch, [(None, 0)])[0]
+
+
+def _cut(value: Value, spec: Spec, config: ModelConfig, n: int, index: int) -> Value:
+    def cut(array: Any) -> Any:
+        if parallel.split_by_input(spec):
+            return array.reshape(len(array), n, -1)[:, index]
+        return array[parallel.rows_of(spec, config, n, index)]
+
+    value = int4.unpack(value) if isinstance(value, Int4Weight) else value
+    return value.select(cut) if isinstance(value, Rounded) else cut(value)
+
+
+def abstract_params(config: ModelConfig, form: WeightFormat, n: int = 1) -> Params:
+    """The shapes on each of n devices."""
+
+    def zeros(spec: Spec) -> jax.Array:
+        return jnp.zeros(spec.shape, form.dtype_of(spec))
+
+    return jax.eval_shape(lambda: build_parts(config, form, zeros, [(None, n - 1)])[0])

@@ -1,0 +1,66 @@
+"""The device's measured limits, and the least time that a piece of work could take on it."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ...engine.capacity import Capacity
+from ...model.config import ModelConfig
+from ...model.kernels.linear import contract
+from ...model.params import specs
+
+
+def best_seconds(run: Callable[[], Any], calls: int = 1, repeats: int = 5) -> float:
+    """Of one call, after a first that compiles. `calls` are queued together, which hides the cost of dispatch."""
+    jax.block_until_ready(run())
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        jax.block_until_ready([run() for _ in range(calls)])
+        times.append((time.perf_counter() - start) / calls)
+    return min(times)
+
+
+@dataclass(frozen=True)
+class Floors:
+    bandwidth: float  # bytes a second
+    matmul: float  # floating-point operations a second
+
+    @staticmethod
+    def measure() -> "Floors":
+        """Reads an array that no cache holds, and multiplies two large ones: bfloat16 on a GPU, float32 on a CPU."""
+        gpu = jax.default_backend() != "cpu"
+        calls, side, dtype = (8, 8192, jnp.bfloat16) if gpu else (1, 2048, jnp.float32)
+        product = jax.jit(functools.partial(contract, "ri,oi->ro"))
+        data, row = jnp.ones((1 << (17 if gpu else 15), 4096), jnp.float32), jnp.ones((1, 4096), jnp.float32)
+        total = jax.jit(jnp.sum)
+        reading = min(best_seconds(lambda: total(data), calls), best_seconds(lambda: product(row, data), calls))
+        square = jax.random.normal(jax.random.key(0), (side, side), dtype)  # a GPU multiplies constants faster
+        return Floors(data.nbytes / reading, 2 * side**3 / best_seconds(lambda: product(square, square), calls))
+
+    def about(self) -> dict[str, float]:
+        return {"read_gb_per_s": round(self.bandwidth / 1e9, 1), "matmul_tflop_per_s": round(self.matmul / 1e12, 3)}
+
+    def seconds(self, moved: float, operations: float) -> float:
+        return max(moved / self.bandwidth, operations / self.matmul)
+
+    def prefill(self, config: ModelConfig, capacity: Capacity, rows: int, tokens: int) -> float:
+        attention = 2 * config.mixers.count("attention") * config.attention.heads * config.attention.head_dim * tokens
+        return self.seconds(capacity.streamed_bytes, rows * tokens * (_token_operations(config) + attention))
+
+    def decode(self, config: ModelConfig, capacity: Capacity, rows: int, prompt: int, steps: int) -> float:
+        """The rows run in as few groups as `max_num_seqs` allows."""
+        groups = math.ceil(rows / capacity.limits.slots)
+        moved = capacity.decode_bytes([prompt + steps // 2] * rows) + (groups - 1) * capacity.streamed_bytes
+        operations = rows * (_token_operations(config) + 2 * config.vocab_size * config.hidden_size)
+        return steps * self.seconds(moved, operations)
+
+
+def _token_operations(config: ModelConfig) -> int:
+    return 2 * sum(math.prod(spec.shape) for spec in specs(config) if spec.kind == "projection")

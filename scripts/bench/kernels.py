@@ -1,0 +1,151 @@
+"""Times a model's hot operations alone, on random data: all its projections, and one layer of each mixer."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import flags as absl_flags
+
+from ...checkpoints.weights import random_fetcher
+from ...engine import device
+from ...engine.frontend import Frontend
+from ...engine.options import EngineOptions
+from ...model.cache import Batch, Blocks, RecurrentState, make_cache
+from ...model.config import ModelConfig
+from ...model.formats import WeightFormat, build_params
+from ...model.kernels import Kernels, attention, deltanet
+from ...model.kernels.linear import matmul
+from ...model.kernels.select import select_kernels
+from ...model.params import arrays, size_in_bytes, specs
+from .. import flags
+from . import comparison, profile, report, work
+from .floors import Floors, best_seconds
+from .report import Figure
+
+_OPTIONS = ("revision", "random_weights", "group_size", "kernels")
+
+Case = tuple[Figure, Callable[[], Any], float]  # what to fill in, a call of `turns` turns, and one turn's floor
+
+
+def define(values: flags.Values) -> None:
+    flags.define_model(values)
+    flags.define_fields(values, EngineOptions, _OPTIONS)
+    absl_flags.DEFINE_multi_integer(
+        "rows", [1, 8, 16, 64, 2048], "Of the projections. Repeat it for more.", 1, flag_values=values
+    )
+    work.define_inspection(values)
+
+
+def run(values: flags.Values) -> int:
+    options, name = EngineOptions(quantization="int4", **flags.given(values, EngineOptions)), flags.model_name(values)
+    config = Frontend(name, options).checkpoint.config
+    packed = WeightFormat(jnp.bfloat16, True, options.group_size)
+    shapes = [(*spec.shape, packing.group) for spec in specs(config) if (packing := packed.packing_of(spec))]
+    job = {"shapes": shapes, "rows": values.rows, "dtype": "bfloat16"}
+    peers = comparison.run_peers(["torch"], job).get("torch", {}) if values.compare else {}
+
+    target, floors = device.open_device(None), Floors.measure()
+    device.enable_compile_cache()
+    kernels = select_kernels(options.kernels, target, config, packed)
+    turns, figures, profiles = 8 if kernels.gpu else 1, [], {}
+    for cases in (
+        _projections(config, WeightFormat(jnp.bfloat16), kernels, floors, values.rows, turns, peers.get("dense")),
+        _projections(config, packed, kernels, floors, values.rows, turns, peers.get("int4")),
+        _mixers(config, kernels, floors, turns),
+    ):
+        for figure, call, floor in cases:
+            seconds = best_seconds(call) / turns
+            figures.append(dataclasses.replace(figure, value=seconds * 1e3, floor_share=floor / seconds))
+            if values.profile:
+                profiles[figure.name] = profile.time_by_kernel(lambda call=call: jax.block_until_ready(call()))  # type: ignore[misc]
+    text = "\n\n".join([report.figure_table(figures), *(f"{k}\n{profile.table(v)}" for k, v in profiles.items())])
+    about = {"model": name, "pallas_kernels": sorted(kernels.pallas)} | report.machine() | floors.about()
+    report.show(values, about, text, {"figures": figures, **({"profile": profiles} if profiles else {})})
+    return 0
+
+
+def _normal(*shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
+    return jax.random.normal(jax.random.key(0), shape, dtype)
+
+
+def _repeated(turns: int, turn: Callable[..., Any], state: Any, *arguments: Any) -> Callable[[], Any]:
+    """Calls `turn(i, state, *arguments)` in a loop on the device, which spreads the cost of a dispatch."""
+    loop = jax.jit(lambda s, *a: jax.lax.fori_loop(0, turns, lambda i, s: turn(i, s, *a), s), donate_argnums=0)
+
+    def call() -> Any:
+        nonlocal state
+        state = loop(state, *arguments)
+        return state
+
+    return call
+
+
+def _projections(
+    config: ModelConfig,
+    form: WeightFormat,
+    kernels: Kernels,
+    floors: Floors,
+    counts: list[int],
+    turns: int,
+    peer: list[float] | None,
+) -> Iterator[Case]:
+    params = build_params(dataclasses.replace(config, vocab_size=1), form, random_fetcher(config, form))
+    weights = [weight for spec, weight in arrays(params) if spec.kind == "projection"]
+
+    def turn(i: jax.Array, _: Any, xs: dict[int, jax.Array], weights: list[Any]) -> list[jax.Array]:
+        return [matmul(xs[w.shape[1]] + i.astype(w.dtype), w, kernels).astype(w.dtype) for w in weights]
+
+    for index, rows in enumerate(counts):
+        xs = {w.shape[1]: _normal(rows, w.shape[1]) for w in weights}
+        outputs = [jnp.zeros((rows, w.shape[0]), w.dtype) for w in weights]
+        name = f"{len(weights)} {'int4' if form.int4 else 'bfloat16'} projections, {rows} rows"
+        floor = floors.seconds(size_in_bytes(weights), 2 * rows * sum(w.shape[0] * w.shape[1] for w in weights))
+        figure = Figure(name, 0, "ms", peers={"torch": peer[index] * 1e3} if peer else {})
+        yield figure, _repeated(turns, turn, outputs, xs, weights), floor
+
+
+def _mixers(config: ModelConfig, kernels: Kernels, floors: Floors, turns: int) -> Iterator[Case]:
+    defaults = device.GPU_DEFAULTS if kernels.gpu else device.CPU_DEFAULTS
+    block, budget = defaults.block_size, defaults.max_num_batched_tokens
+    for mixer in sorted(set(config.mixers)):
+        one_layer = dataclasses.replace(config, mixers=(mixer,))
+        yield _mixer(one_layer, kernels, floors, turns, block, 1, 1, 4 * budget)
+        yield _mixer(one_layer, kernels, floors, turns, block, defaults.max_num_seqs, 1, 320)
+        yield _mixer(one_layer, kernels, floors, turns, block, 1, budget, budget)
+
+
+def _mixer(
+    config: ModelConfig, kernels: Kernels, floors: Floors, turns: int, block: int, slots: int, new: int, context: int
+) -> Case:
+    """Each of `slots` sequences has `context` tokens, of which the last `new` are computed."""
+    pages, rows, a, d = context // block, slots * new, config.attention, config.deltanet
+    shape = {"pages": slots * pages, "slots": slots, "block_size": block, "max_len": context}
+    (pool,) = make_cache(config, jnp.bfloat16, **shape, on_cpu=not kernels.gpu).layers
+    table = jnp.arange(slots * pages).reshape(slots, pages)
+    positions, owners = jnp.tile(jnp.arange(context - new, context), slots), jnp.repeat(jnp.arange(slots), new)
+    starts = jnp.arange(0, rows, block)
+    blocks = Blocks(jnp.int32(len(starts)), starts, starts * 0 + block, starts * 0, starts * 0 - 1)
+    batch = Batch(owners, positions, owners, table[owners, positions // block], jnp.int32(slots * (new == 1)))
+    batch = batch.replace(blocks=blocks if new > 1 else None)
+    name = f"{config.mixers[0]}, " + (f"prefill of {new}" if new > 1 else f"{slots} rows at {context} tokens")
+    if not isinstance(pool, RecurrentState):
+
+        def attend(i: jax.Array, _: Any, q: jax.Array, *rest: Any) -> jax.Array:
+            return attention.attend(q + i.astype(q.dtype), *rest, kernels).astype(q.dtype)  # type: ignore[call-arg]
+
+        q = _normal(rows, a.heads, a.head_dim)
+        floor = floors.seconds(size_in_bytes(pool), 4 * rows * (context - new / 2) * a.heads * a.head_dim)
+        return Figure(name, 0, "ms"), _repeated(turns, attend, q + 0, q, pool, table, batch), floor
+
+    assert d is not None
+
+    def mix(i: jax.Array, state: Any, qkv: jax.Array, gates: jax.Array, taps: jax.Array, batch: Batch) -> Any:
+        return deltanet.mix(state[0], qkv, -gates, gates, taps, batch, d, kernels, block)
+
+    inputs = _normal(rows, d.conv_width), jnp.full((rows, d.value_heads), 0.5), np.ones((d.conv_taps, d.conv_width))
+    out = jnp.zeros((rows, d.value_heads, d.value_dim))
+    floor = floors.seconds(2 * size_in_bytes(pool) + inputs[0].nbytes + out.nbytes, 0)
+    return Figure(name, 0, "ms"), _repeated(turns, mix, (pool, out), *inputs, batch), floor

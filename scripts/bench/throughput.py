@@ -1,0 +1,68 @@
+"""Times many requests that are sent at once."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from absl import flags as absl_flags
+
+from ...engine import run_batch
+from .. import flags
+from . import work
+from .report import Figure
+
+_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5}  # Qwen3.5's recommendation
+
+
+def define(values: flags.Values) -> None:
+    work.define_count(values, "num_prompts", 1024, "Requests in a run.")
+    work.define_count(values, "input_len", 256, "Tokens of its own in each prompt.")
+    work.define_count(values, "prefix_len", 0, "Tokens before those that all prompts share.", least=0)
+    absl_flags.DEFINE_bool(
+        "sampling", False, "Also run with temperature, top-k, top-p and a penalty.", flag_values=values
+    )
+    absl_flags.DEFINE_bool("file_job", False, "Also run the prompts as a batch job on files.", flag_values=values)
+    work.define(values)
+
+
+def run(values: flags.Values) -> int:
+    count, length, shared = values.num_prompts, values.input_len, values.prefix_len
+    bench = work.Bench(values, [(count, length)], shared)
+    config, params, tokens = bench.config, work.greedy(values.output_len), count * values.output_len
+
+    def prompts(seed: int) -> list[list[int]]:
+        return work.random_prompts(config.vocab_size, count, length, seed, shared)
+
+    def file_job(seed: int) -> float:
+        with tempfile.TemporaryDirectory() as name:
+            source, output = Path(name, "in.jsonl"), Path(name, "out.jsonl")
+            source.write_text("".join(json.dumps({"prompt_token_ids": ids}) + "\n" for ids in prompts(seed)))
+            bench.llm.reset_prefix_cache()
+            start = time.perf_counter()
+            run_batch(bench.llm, source, output, params)
+            return time.perf_counter() - start
+
+    def turn(seed: int) -> tuple[float, ...]:
+        """The variants take turns, so that a machine's drift touches them alike."""
+        times = [bench.generate(prompts(seed), params)[1]]
+        times += [bench.generate(prompts(seed), params.clone(**_SAMPLING))[1]] if values.sampling else []
+        return (*times, *([file_job(seed)] if values.file_job else []))
+
+    seconds, *others = bench.repeat(turn)
+    floor = bench.floors.prefill(config, bench.capacity, count, length)
+    floor += bench.floors.prefill(config, bench.capacity, 1, shared) if shared else 0
+    floor += bench.floors.decode(config, bench.capacity, count, shared + length, values.output_len - 1)
+    peers = {name: times[0][1] for name, times in bench.peers.items()}
+    figures = [
+        Figure(
+            "greedy output", tokens / seconds, "tokens/s", floor / seconds, {n: tokens / t for n, t in peers.items()}
+        ),
+        Figure("time", seconds, "s", floor / seconds, peers),
+    ]
+    for name, other in zip(["sampled"] * values.sampling + ["file job"] * values.file_job, others, strict=True):
+        figures.append(Figure(f"{name} output", tokens / other, "tokens/s", floor / other))
+        figures.append(Figure(f"{name}, against greedy generate", 100 * seconds / other, "%"))
+    settings = {"num_prompts": count, "input_len": length, "prefix_len": shared, "output_len": values.output_len}
+    bench.show(figures, settings, lambda: bench.generate(prompts(0), params))
+    return 0

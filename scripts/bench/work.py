@@ -1,0 +1,112 @@
+"""What the benchmarks of the whole engine share: their flags, their prompts, and one timed run."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from absl import flags as absl_flags
+
+from ...engine import LLM, OptionError, SamplingParams, device
+from ...engine.frontend import Frontend
+from ...engine.options import EngineOptions
+from ...model.families import REFERENCE_SETTINGS
+from .. import flags
+from . import comparison, profile, report
+from .floors import Floors
+
+
+def define_count(values: flags.Values, name: str, default: int | None, text: str, least: int = 1) -> None:
+    absl_flags.DEFINE_integer(name, default, f"{text} Default: {default}.", lower_bound=least, flag_values=values)
+
+
+def define_inspection(values: flags.Values) -> None:
+    absl_flags.DEFINE_bool("compare", False, "Run the installed peers on the same work.", flag_values=values)
+    absl_flags.DEFINE_bool("profile", False, "List time by kernel, from one more run.", flag_values=values)
+    report.define(values)
+
+
+def define(values: flags.Values) -> None:
+    define_count(values, "output_len", 128, "Tokens in each reply.")
+    define_count(values, "repeats", 3, "Timed runs after the first, of which the median counts.")
+    define_inspection(values)
+    flags.define_engine(values)
+
+
+def random_prompts(vocab: int, count: int, length: int, seed: int, shared: int = 0) -> list[list[int]]:
+    """Each begins with the same `shared` tokens, and has `length` of its own."""
+    rng = np.random.default_rng(seed)
+    prefix = rng.integers(0, vocab, shared).tolist()
+    return [prefix + own for own in rng.integers(0, vocab, (count, length)).tolist()]
+
+
+def greedy(output_len: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
+
+
+class Bench:
+    """An engine and its device's limits. Peers run first, in processes of their own, while the GPU is still free."""
+
+    def __init__(self, values: flags.Values, loads: list[tuple[int, int]], shared: int = 0) -> None:
+        """`loads` has the number and length of the prompts, for each piece of work that the peers are to run."""
+        self.values, self.model, options = values, flags.model_name(values), flags.engine_options(values)
+        frontend = Frontend(self.model, EngineOptions(**options))
+        self.config, source = frontend.checkpoint.config, frontend.checkpoint.source
+        longest = max(length for _, length in loads) + shared + values.output_len
+        self._refuse_longer(longest, frontend.options.max_model_len or self.config.max_positions)
+        job = {
+            "model": self.model if source else REFERENCE_SETTINGS,
+            "revision": values.revision,
+            "random_weights": bool(values.random_weights),
+            "dtype": frontend.options.dtype,
+            "max_model_len": longest,
+            "output_len": values.output_len,
+            "repeats": values.repeats,
+            "loads": [
+                [random_prompts(self.config.vocab_size, *load, seed, shared) for seed in range(values.repeats + 1)]
+                for load in (loads if values.compare else [])
+            ],
+        }
+        self.peers = comparison.run_peers(("transformers", "vllm"), job) if values.compare else {}
+        device.open_device(frontend.options.gpu_memory_utilization)
+        self.floors = Floors.measure()
+        self.llm = LLM(self.model, **options)
+        self.capacity = self.llm._capacity
+        self._refuse_longer(longest, self.llm.max_model_len)
+
+    @staticmethod
+    def _refuse_longer(longest: int, limit: int) -> None:
+        if longest > limit:
+            raise OptionError(f"prompt and reply take {longest} tokens, and the context is {limit}; shorten them")
+
+    def repeat(self, run: Callable[[int], tuple[float, ...]]) -> list[float]:
+        """The median of each time that `run(seed)` gives. Runs that compile don't count."""
+        kept: list[tuple[float, ...]] = []
+        seed = 0
+        while len(kept) < self.values.repeats:
+            compiles = self.llm.stats().compiles
+            times = run(seed)
+            kept += [times] if seed and self.llm.stats().compiles == compiles else []
+            seed += 1
+        return [statistics.median(column) for column in zip(*kept, strict=True)]
+
+    def generate(self, prompts: list[list[int]], params: SamplingParams) -> tuple[float, float]:
+        """Seconds until every prompt has its first token, and until `generate` returns."""
+        self.llm.reset_prefix_cache()
+        start = time.perf_counter()
+        results = self.llm.generate(prompts, params, use_tqdm=False)
+        total = time.perf_counter() - start
+        if failed := [o.stop_reason for r in results for o in r.outputs if o.finish_reason != "length"]:
+            raise OptionError(f"a request of the benchmark failed: {failed[0]}")
+        return max(result.metrics.first_token_latency or 0 for result in results), total
+
+    def show(self, figures: list[report.Figure], settings: dict[str, Any], profiled: Callable[[], object]) -> None:
+        runner = self.llm._loop.runner
+        about = {"model": self.model, **flags.given(self.values, EngineOptions), **settings}
+        about |= {"dtype": runner.programs.params.dtype.name, "pallas_kernels": sorted(runner.programs.kernels.pallas)}
+        text, content = report.figure_table(figures), dict[str, Any](figures=figures)
+        if self.values.profile:
+            content["profile"] = profile.time_by_kernel(profiled)
+            text += "\n\n" + profile.table(content["profile"])
+        report.show(self.values, about | report.machine() | self.floors.about(), text, content)
