@@ -38,10 +38,10 @@ lint: .venv/installed
 
 # Python 3.11 gets JAX 0.10, whose CPU backend copies arrays in other cases, so the memory tests run here too.
 test-live: .venv-live/installed
-	.venv-live/bin/pytest -q -n 2 tests/live tests/engine/test_capacity.py tests/engine/test_text.py
+	HEADRACE_TEST_OPTIMISED=1 .venv-live/bin/pytest -q -n 2 tests/live tests/engine/test_capacity.py tests/engine/test_text.py
 
 check-h100: .venv-h100/installed
-	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q tests/h100
+	HEADRACE_TEST_OPTIMISED=1 JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q tests/h100
 
 # Builds a wheel of the tracked files and answers a question with it, outside the checkout.
 check-wheel: .venv/installed

@@ -58,6 +58,12 @@ class Tensors:
     def names(self) -> list[str]:
         return [*self._entries, *self._packed]
 
+    @property
+    def size_in_bytes(self) -> int:
+        """As they are stored, without the tensors that the text model doesn't use."""
+        used = (entry for entry in self._store.entries if not UNUSED.match(PREFIX.sub("", entry.name)))
+        return sum(math.prod(entry.shape) * int(re.sub(r"\D", "", entry.dtype)) // 8 for entry in used)
+
     def read(self, name: str) -> np.ndarray | Rounded:
         """One tensor, as it is stored."""
         name = EMBEDDING if name == HEAD and name not in self.names else name

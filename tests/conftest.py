@@ -8,6 +8,10 @@ import pytest
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "jax-cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tiny models spend their time compiling, and this halves it. Four CPU devices serve the tests of tensor parallelism.
+if "HEADRACE_TEST_OPTIMISED" not in os.environ:
+    flags = "--xla_backend_optimization_level=0 --xla_force_host_platform_device_count=4"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")

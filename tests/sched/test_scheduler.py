@@ -13,16 +13,19 @@ BLOCK = 4
 
 
 class World:
-    """A token's value is its position, so a lost, repeated or misplaced one shows."""
+    """A cell or a state holds all the tokens that led to it, so a lost, misplaced or wrongly shared one shows."""
 
     def __init__(self, limits):
         self.limits, self.scheduler = limits, Scheduler(limits)
         self.in_flight = collections.deque()
         self.cells, self.states = {}, {}  # what the device's pages and slots hold
-        self.stops, self.aborted, self.plans = {}, set(), []
+        self.stops, self.texts, self.aborted, self.plans = {}, {}, set(), []
 
-    def add(self, prompt, max_len, stop=None, steered_from=None):
-        sequence = Sequence(list(range(prompt)), max_len, steered_from)
+    def add(self, prompt, max_len, stop=None, steered_from=None, fork=(0, 0), **fields):
+        """All sequences count from 0. From the position `fork[0]` on, this one adds `fork[1]` thousands."""
+        text = [position + 1000 * fork[1] * (position >= fork[0]) for position in range(max_len)]
+        sequence = Sequence(text[:prompt], max_len, steered_from, **fields)
+        self.texts[sequence] = text
         self.stops[sequence] = min(stop or max_len, max_len)
         self.scheduler.add(sequence)
         return sequence
@@ -46,31 +49,35 @@ class World:
         for row in plan.chunks:
             assert row.start % BLOCK == 0
             assert row.samples == (row.start + row.count == len(row.sequence.tokens))
-            assert limits.chunked_prefill or (row.start, row.samples) == (0, 1)
+            assert limits.chunked_prefill or (row.shared is not None and row.samples == 1)
         for row in rows:
-            self.run(row)
+            self.run(row, row.source if row in plan.chunks else row.slot)
         self.in_flight.append([row for row in rows if row.samples])
         return True
 
-    def run(self, row):
+    def run(self, row, source):
         sequence, end = row.sequence, row.start + row.count
         assert not sequence.finished
         assert end < sequence.max_len
         if row.samples and end >= (sequence.steered_from or sequence.max_len):
             assert (row.samples, len(sequence.tokens)) == (1, end)
-        assert row.start == 0 or self.states[row.slot] == (sequence, row.start)
-        self.states[row.slot] = sequence, end
+        def upto(position):
+            return sequence.salt, self.texts[sequence][:position]
+
+        if self.limits.recurrent:
+            assert source is None if row.start == 0 else self.states[source] == upto(row.start)
+            self.states |= {slot: upto(position) for position, slot in (*row.snapshots, (end, row.slot))}
         for position in range(row.start, end):
-            self.cells[row.pages[position // BLOCK - row.start // BLOCK], position % BLOCK] = sequence, position
+            self.cells[row.pages[position // BLOCK - row.start // BLOCK], position % BLOCK] = upto(position + 1)
         for position in range(end):
-            assert self.cells[sequence.pages[position // BLOCK], position % BLOCK] == (sequence, position)
+            assert self.cells[sequence.pages[position // BLOCK], position % BLOCK] == upto(position + 1)
 
     def collect(self):
         results = []
         for row in self.in_flight.popleft():
             end = row.start + row.count + 1
             if not row.sequence.finished:
-                results.append((row, list(range(end - row.samples, min(end, self.stops[row.sequence])))))
+                results.append((row, self.texts[row.sequence][end - row.samples : min(end, self.stops[row.sequence])]))
         self.scheduler.update(results)
         for row, _ in results:
             if len(row.sequence.tokens) == self.stops[row.sequence]:
@@ -88,8 +95,15 @@ class World:
 
     def audit(self):
         s = self.scheduler
-        assert sorted(itertools.chain(s.free_pages, *(q.pages for q in s.running))) == list(range(self.limits.pages))
-        assert sorted([*s.free_slots, *(q.slot for q in s.running)]) == list(range(self.limits.slots))
+        assert collections.Counter(page for q in s.running for page in q.pages) == s.pages.holders
+        assert sorted(itertools.chain(s.pages.empty, s.pages.idle, s.pages.holders)) == list(range(self.limits.pages))
+        for q in s.running:  # a page that is still to be written, or that holds no known prefix, has one holder
+            own = q.pages if q.salt is None else q.pages[q.computed // BLOCK :]
+            assert all(s.pages.holders[page] == 1 for page in own)
+        slots = [*s.slots.empty, *s.slots.snapshots.values(), *(q.slot for q in s.running)]
+        assert sorted(slots) == list(range(self.limits.all_slots))
+        assert len(s.running) <= self.limits.slots
+        assert len({q.group for q in s.running} - {None}) <= 1
         assert {*s.running, *s.waiting} == {q for q in self.stops if not q.finished}
 
     def drain(self):
@@ -99,28 +113,35 @@ class World:
             self.step()
         for sequence, stop in self.stops.items():
             assert sequence.finished
-            assert sequence.tokens == list(range(len(sequence.tokens) if sequence in self.aborted else stop))
-        assert len(self.scheduler.free_pages) == self.limits.pages
+            assert sequence.tokens == self.texts[sequence][: len(sequence.tokens) if sequence in self.aborted else stop]
+        assert (self.scheduler.pages.free, self.scheduler.slots.free) == (self.limits.pages, self.limits.all_slots)
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(st.integers(0, 2**32), st.integers(1, 6), st.integers(1, 24), st.booleans(), st.integers(1, BLOCK))
 def test_random_load(seed, slots, pages, chunked, steps):
     rng = random.Random(seed)
+    salts, recurrent = rng.choice([[None], [b''], [b''], [None, b'', b'other']]), rng.random() < 0.5
     longest = rng.randint(2, pages * BLOCK)
     budget = (slots - 1 + BLOCK if chunked else max(longest, slots)) + rng.choice([0, 0, 3, 40])
-    world = World(Limits(slots, pages, BLOCK, budget, chunked, steps))
+    world = World(Limits(slots, pages, BLOCK, budget, chunked, steps, recurrent, rng.randint(0, 2) * recurrent))
     for _ in range(60):
         action = rng.random()
         if action < 0.35:
             prompt = rng.randint(1, rng.choice([longest - 1, min(3, longest - 1)]))
             steered_from = rng.choice([None, None, rng.randint(prompt, longest)])
-            world.add(prompt, rng.randint(prompt + 1, longest), rng.randint(prompt + 1, 2 * longest), steered_from)
+            lengths = prompt, rng.randint(prompt + 1, longest), rng.randint(prompt + 1, 2 * longest)
+            fork, fields = (rng.randint(0, longest), rng.randint(0, 2)), {"likely_branch": rng.randint(0, prompt)}
+            world.add(*lengths, steered_from, fork, salt=rng.choice(salts), group=rng.choice([None] * 6 + [1, 2]), **fields)
         elif action < 0.42 and world.stops:
             world.abort(rng.choice(list(world.stops)))
         elif action < 0.44:
             world.in_flight.clear()
             world.scheduler.restart()
+            world.cells.clear()
+            world.states.clear()
+        elif action < 0.46:
+            world.scheduler.forget_prefixes()
         else:
             world.step(depth=rng.randint(1, 3))
     world.drain()
@@ -171,6 +192,32 @@ def test_the_next_call_is_planned_before_the_last_comes_back():
     world.add(2, 100)
     assert [world.launch() for _ in range(3)] == [True] * 3
     assert [(p.decodes[0].start, p.decodes[0].count) for p in world.plans[1:]] == [(2, 4), (6, 4)]
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_prefix_that_is_being_computed_is_waited_for(recurrent):
+    world = world_of(recurrent=recurrent, spare_slots=1)
+    sequences = [world.add(45, 50, fork=(42, i), salt=b"") for i in range(8)]
+    world.drain()
+    assert [q.cached for q in sequences] == [0] + [40] * 7
+
+
+@pytest.mark.parametrize(("recurrent", "cached"), [(False, [0, 8, 8]), (True, [0, 0, 8])])
+def test_a_prefix_is_reused_by_the_third_request_at_the_latest(recurrent, cached):
+    world = world_of(recurrent=recurrent, spare_slots=1)
+    for i, expected in enumerate(cached):
+        sequence = world.add(15, 20, fork=(9, i), salt=b"")
+        world.drain()
+        assert sequence.cached == expected
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    world, cached = world_of(pages=6), []
+    for text in (1, 2, 1, 3, 1, 2):
+        sequence = world.add(9, 10, fork=(0, text), salt=b"")
+        world.drain()
+        cached.append(sequence.cached)
+    assert cached == [0, 0, 8, 0, 8, 4]
 
 
 @pytest.mark.parametrize(("smallest", "largest"), [(1, 1), (1, 256), (1, 65_536), (16, 100), (64, 8192), (16, 2**20)])

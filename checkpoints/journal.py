@@ -1,0 +1,83 @@
+"""The finished parts of a quantisation, kept beside its output until that is whole, so that a killed run resumes."""
+
+import contextlib
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..model.errors import CheckpointError
+from ..model.int4 import Rounded
+
+Arrays = dict[str, np.ndarray]
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def arrays(self, name: str, make: Callable[[], Arrays]) -> Arrays:
+        """What was saved under this name, or else what `make` gives, which is then saved."""
+        path = self._folder / f"{name}.npz"
+        try:
+            with open(path, "rb") as file, np.load(file, allow_pickle=False) as saved:
+                return dict(saved)
+        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):  # a zip has checksums
+            arrays: Any = make()
+        np.savez(path.with_suffix(".partial.npz"), **arrays)
+        path.with_suffix(".partial.npz").replace(path)
+        return arrays
+
+    def block(self, name: str, make: Callable[[], dict[str, Rounded]]) -> dict[str, Rounded]:
+        def flat() -> Arrays:
+            return {
+                f"{tensor}/{i}": array
+                for tensor, (q, scales, zeros, _) in make().items()
+                for i, array in enumerate((q, scales.view(np.uint16), zeros))
+            }
+
+        saved = self.arrays(name, flat)
+        tensors = [key.removesuffix("/0") for key in saved if key.endswith("/0")]
+        return {t: Rounded(saved[f"{t}/0"], saved[f"{t}/1"].view(jnp.bfloat16), saved[f"{t}/2"]) for t in tensors}
+
+
+@contextlib.contextmanager
+def open_journal(target: Path, identity: Mapping[str, Any], overwrite: bool) -> Iterator[Journal]:
+    """`identity` has all that the result depends on. The journal is deleted when the work succeeds."""
+    import fcntl
+
+    folder = target.with_name(f".{target.name}.quantizing")
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "job.json", "a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(f"another process is making {target}; wait for it") from None
+        file.seek(0)
+        earlier, now = {}, json.loads(json.dumps(identity))
+        with contextlib.suppress(ValueError, TypeError):
+            earlier = dict(json.load(file))
+        if changed := [key for key in now if earlier.get(key) != now[key]]:
+            if (parts := list(folder.glob("*.npz"))) and earlier and not overwrite:
+                raise CheckpointError(
+                    f"{folder} has an unfinished run with another {changed[0]}; restore that, or set overwrite"
+                )
+            for part in parts:
+                part.unlink()
+            file.truncate(0)
+            json.dump(now, file)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            yield Journal(folder)
+        except BaseException:
+            if not any(folder.glob("*.npz")):
+                shutil.rmtree(folder)
+            raise
+        shutil.rmtree(folder)

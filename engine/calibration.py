@@ -1,0 +1,85 @@
+"""The text that a quantiser learns from and is judged on: a user's file, or what the model itself writes."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..model.errors import BatchError, NotEnoughMemoryError, RequestError
+from .batch.reader import Reader
+from .batch.streams import Lines, open_bytes
+from .batch.table_reader import fold
+from .frontend import Frontend
+from .llm import LLM
+from .options import SamplingParams
+
+log = logging.getLogger("headrace")
+
+_FIELDS = ("text", "prompt", "messages")
+_CHARACTERS_AT_ONCE = 1 << 16
+
+
+def read_sequences(frontend: Frontend, path: str, count: int, length: int, least: int) -> np.ndarray:
+    """The start of a file as `least` to `count` sequences: int32 [sequences, length]."""
+    start = [token for token in frontend.tokenizer.encode("a")[:1] if token == frontend.tokenizer.bos_token_id]
+    own, tokens = length - len(start), list[int]()
+    for text in _texts(frontend, path):
+        tokens += frontend.tokenizer.encode(text, add_special_tokens=False)
+        if len(tokens) >= count * own:
+            break
+    if (found := min(len(tokens) // own, count)) < least:
+        raise RequestError(
+            f"{path} has {len(tokens):,} tokens, and needs {least * own:,}; add text, or lower sequence_length"
+        )
+    if max(tokens) >= frontend.vocab_size:
+        raise RequestError(f"{path} has the token {max(tokens)}, which this model lacks; remove it")
+    return np.array([start + tokens[i * own : (i + 1) * own] for i in range(found)], np.int32)
+
+
+def _texts(frontend: Frontend, path: str) -> Iterator[str]:
+    reader = Reader(path, None, None, [[field] for field in _FIELDS])
+    if reader.format is None:
+        yield from _plain_text(path)
+        return
+    for record in reader.records():
+        fields = {fold(key): value for key, value in record.fields.items()}
+        value = next((fields[name] for name in _FIELDS if fields.get(name) is not None), None)
+        if record.error or not isinstance(value, str | list):
+            raise BatchError(f"line {record.line} of {path}: {record.error or 'it has no text, prompt or messages'}")
+        if isinstance(value, list):
+            yield frontend.tokenizer.chat_template.render(value, add_generation_prompt=False)
+        else:
+            yield f"{value}\n\n"
+
+
+def _plain_text(path: str) -> Iterator[str]:
+    with open_bytes(path) as (stream, head):
+        lines, held = Lines(stream, head, None), ""
+        for number, text in lines:
+            if fault := lines.fault(text):
+                raise BatchError(f"line {number} of {path}: {fault}")
+            if len(held := held + text) > _CHARACTERS_AT_ONCE:
+                yield held
+                held = ""
+        yield held
+
+
+def write_sequences(frontend: Frontend, count: int, length: int, seed: int) -> np.ndarray:
+    """Each begins with a random token, which sends the model off on another subject."""
+    options = frontend.options.settings() | {"max_model_len": length, "enable_prefix_caching": False}
+    try:
+        llm = LLM(frontend.model, **options)
+    except NotEnoughMemoryError:
+        log.info("The model doesn't fit in 16 bits, so it writes its text in int4")
+        llm = LLM(frontend.model, **options, quantization="int4")
+    tokenizer = frontend.tokenizer
+    words = sorted(token for token in tokenizer.known_ids - tokenizer.special_ids if token < frontend.vocab_size)
+    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    prompts = [[*start, word] for word in np.random.default_rng(seed).choice(words, count).tolist()]
+    settings = SamplingParams(min_p=0.02, ignore_eos=True, detokenize=False)
+    with llm:
+        results = llm.generate(prompts, [settings.clone(seed=seed * count + i) for i in range(count)])
+    for result in results:
+        if result.outputs[0].finish_reason == "error":
+            raise RequestError(f"the model could not write its calibration text: {result.outputs[0].stop_reason}")
+    return np.array([result.prompt_token_ids + result.outputs[0].token_ids for result in results], np.int32)

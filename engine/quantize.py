@@ -1,0 +1,126 @@
+"""The whole job of `headrace quantize`: find text, round each block, save the checkpoint and report on it."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import jax.numpy as jnp
+import numpy as np
+from pydantic import Field, model_validator
+
+from ..checkpoints import native
+from ..checkpoints.fingerprint import fingerprint
+from ..checkpoints.journal import open_journal
+from ..checkpoints.quantizer import Quantizer
+from ..checkpoints.tensors import Tensors
+from ..model.errors import CheckpointError, OptionError
+from ..model.formats import WeightFormat
+from ..model.int4 import Rounded
+from . import calibration, device
+from .frontend import Frontend
+from .loop import out_of_memory_explained
+from .options import EngineOptions, Int, Options
+from .progress import Progress
+
+log = logging.getLogger("headrace")
+
+_HELD_OUT_TOKENS, _EVALUATION_TOKENS = 4096, 16_384
+_METHOD_VERSION = 1  # blocks that another version of the method has tuned are not resumed
+
+
+class QuantizeOptions(Options):
+    method: Literal["rtn", "tuned"] = Field(
+        default="tuned", description="rtn rounds to nearest. tuned learns the rounding, and takes far longer."
+    )
+    calibration: str | None = Field(
+        default=None, min_length=1, description="Text to tune on; its end is held out. Unset: the model writes its own."
+    )
+    evaluation: str | None = Field(
+        default=None, min_length=1, description="Text for the report, in place of held-out calibration text."
+    )
+    num_samples: Int = Field(default=128, ge=1, le=65_536, description="Sequences to tune on.")
+    sequence_length: Int = Field(default=256, ge=8, le=8192, description="Tokens in each.")
+    steps: Int = Field(default=160, ge=1, le=100_000, description="Of tuning, for each block.")
+    seed: Int = Field(default=0, ge=0, lt=2**32, description="For the model's own text and the order of tuning.")
+    overwrite: bool = Field(default=False, description="Replace a checkpoint, or an unfinished run of other settings.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        unused = {"num_samples", "steps", *["calibration"] * bool(self.evaluation)} & self.model_fields_set
+        if self.method == "rtn" and unused:
+            raise ValueError(f"{min(unused)} has no use here, as method rtn tunes nothing; leave it out")
+        return self
+
+
+def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOptions) -> dict[str, Any]:
+    """`engine` says which model, and which of its matrices are rounded in what groups. Returns the report."""
+    target = native.check_target(output, options.overwrite)
+    frontend = Frontend(model, EngineOptions(revision=engine.revision, tokenizer=engine.tokenizer))
+    checkpoint, config = frontend.checkpoint, frontend.checkpoint.config
+    form = WeightFormat(jnp.float32, True, engine.group_size, engine.quantize_head, tuple(engine.keep_dense))
+    form.check(config)
+    if options.sequence_length > (limit := min(config.max_positions, config.sliding_window or config.max_positions)):
+        raise OptionError(f"sequence_length={options.sequence_length} is above this model's {limit}; lower it")
+    tuned = options.num_samples if options.method == "tuned" else 0
+    texts = _read_texts(frontend, options, tuned)
+    tensors = Tensors(checkpoint)
+    if tensors.packings:
+        raise CheckpointError(f"{model} is already in 4 bits; run it as it is, or use `headrace convert`")
+    quantizer = Quantizer(tensors, form, options.steps if tuned else 0, options.seed)
+    device.open_device(None)
+    device.enable_compile_cache()
+
+    assert checkpoint.source is not None
+    identity = options.model_dump(exclude={"calibration", "evaluation", "overwrite"})
+    identity |= engine.model_dump(include={"group_size", "quantize_head", "keep_dense", "tokenizer"})
+    identity |= {"model": fingerprint(checkpoint.source, weights=True), "method version": _METHOD_VERSION}
+    identity["text"] = [None if ids is None else hashlib.sha256(ids.tobytes()).hexdigest() for ids in texts]
+    with open_journal(target, identity, options.overwrite) as journal, out_of_memory_explained():
+        taught, tested = texts
+        if taught is None:
+            held = _held_out(options) if tested is None else 0
+
+            def write() -> dict[str, np.ndarray]:
+                log.info("No calibration text given, so the model writes its own")
+                return {"ids": calibration.write_sequences(frontend, tuned + held, options.sequence_length, options.seed)}
+
+            taught, rest = np.split(journal.arrays("text", write)["ids"], [tuned])
+            tested = rest if tested is None else tested
+        assert tested is not None
+        with Progress("Rounding", quantizer.blocks, "block") as progress:
+
+            def remember(name: str, make: Callable[[], dict[str, Rounded]]) -> dict[str, Rounded]:
+                block = journal.block(name, make) if tuned else make()
+                progress.update(1)
+                return block
+
+            quality = quantizer.run(taught, tested, remember)
+        original_bytes = tensors.size_in_bytes
+        native.save(quantizer.tensors(), tensors.config, checkpoint, frontend.tokenizer_source, target, options.overwrite)
+    sizes = {"original_bytes": original_bytes, "bytes": native.size_in_bytes(target)}
+    return {"output": str(target), "method": options.method, **sizes, **dataclasses.asdict(quality)}
+
+
+def _held_out(options: QuantizeOptions) -> int:
+    return min(-(-_HELD_OUT_TOKENS // options.sequence_length), options.num_samples)
+
+
+def _read_texts(
+    frontend: Frontend, options: QuantizeOptions, tuned: int
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The sequences to tune on and to report on. None for those that the model is to write."""
+    length, taught, tested = options.sequence_length, None, None
+    if options.evaluation:
+        tested = calibration.read_sequences(frontend, options.evaluation, -(-_EVALUATION_TOKENS // length), length, 1)
+    if options.calibration:
+        held = 0 if options.evaluation else _held_out(options)
+        found = calibration.read_sequences(frontend, options.calibration, tuned + held, length, bool(tuned) + bool(held))
+        kept = len(found) - -(-len(found) * held // (tuned + held))
+        if kept < tuned:
+            log.warning("%s has text for %d sequences to tune on, of the %d wanted", options.calibration, kept, tuned)
+        taught, tested = found[:kept], found[kept:] if held else tested
+    elif not tuned and tested is not None:
+        taught = tested[:0]
+    return taught, tested
