@@ -5,6 +5,7 @@ block is tuned to take the rounded model's states to the original's, so it also 
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,8 +22,8 @@ from ..model.formats import WeightFormat
 from ..model.int4 import Rounded
 from ..model.kernels import Kernels
 from ..model.kernels.linear import contract
-from ..model.params import EMBEDDING, HEAD, Layer, describe
-from . import tuning
+from ..model.params import EMBEDDING, HEAD, Layer, Linear, describe
+from . import rounding, tuning
 from .packed import to_dense
 from .tensors import Tensors
 
@@ -66,7 +67,9 @@ class Quantizer:
     def run(self, calibration: np.ndarray, held_out: np.ndarray, remember: Remember) -> Quality:
         """calibration, held_out: [sequences, tokens]."""
         embedding = self._read(EMBEDDING)
-        taught, tested = (_States(*(embedding[ids].astype(np.float32) for _ in "ab")) for ids in (calibration, held_out))
+        taught, tested = (
+            _States(*(embedding[ids].astype(np.float32) for _ in "ab")) for ids in (calibration, held_out)
+        )
         del embedding
         for index, described in enumerate(self._tree.layers):
             self._round_layer(index, described, taught, tested, remember)
@@ -100,8 +103,9 @@ class Quantizer:
             _advance(states.original, functools.partial(_run, block, weights))
 
         def tune() -> dict[str, Rounded]:
+            moments = self._total(functools.partial(_moments, block, weights), taught)
             matrices = {alias: weights.pop(alias) for alias in sizes}
-            return tuning.tune(matrices, sizes, block, weights, self._batches(taught, index), self._steps)
+            return self._round(matrices, sizes, moments, block, weights, self._batches(taught, index))
 
         for alias, rounded in remember(f"layer-{index}", tune).items():
             self.rounded[names[alias]], weights[alias] = rounded, jnp.asarray(to_dense(rounded))
@@ -109,13 +113,40 @@ class Quantizer:
             _advance(states.rounded, functools.partial(_run, block, weights))
 
     def _round_head(self, head: np.ndarray, taught: _States, remember: Remember) -> Rounded:
+        moments = self._total(lambda batch: {HEAD: _outer(batch.rounded)}, taught)
+
         def tune(start: int) -> dict[str, Rounded]:
             rows, sizes = jnp.asarray(head[start : start + _HEAD_ROWS], jnp.float32), {HEAD: self._sizes[HEAD]}
-            return tuning.tune({HEAD: rows}, sizes, _head_loss, rows, self._batches(taught, start), self._steps)
+            return self._round({HEAD: rows}, sizes, moments, _head_loss, rows, self._batches(taught, start))
 
         starts = range(0, len(head), _HEAD_ROWS)
         pieces = [remember(f"head-{start}", functools.partial(tune, start))[HEAD] for start in starts]
         return Rounded(*(np.concatenate([piece[i] for piece in pieces]) for i in range(3)))
+
+    def _round(
+        self,
+        matrices: dict[str, jax.Array],
+        sizes: dict[str, int],
+        moments: dict[str, jax.Array],
+        loss: tuning.Loss,
+        fixed: Any,
+        batches: Iterator[_States],
+    ) -> dict[str, Rounded]:
+        drafts = {}
+        for name, matrix in matrices.items():
+            groups = matrix.reshape(len(matrix), -1, sizes[name])
+            drafts[name] = rounding.compensated(groups, moments[name]) if self._steps else rounding.nearest(groups)
+        if self._steps and drafts:
+            drafts = tuning.tune(drafts, loss, fixed, batches, self._steps)
+        return {name: jax.device_get(draft.finish()) for name, draft in drafts.items()}
+
+    @staticmethod
+    def _total(function: Callable[[_States], dict[str, jax.Array]], states: _States) -> dict[str, jax.Array]:
+        total: dict[str, Any] = {}
+        for rows in _slices(states.original):
+            part = function(_States(states.original[rows], states.rounded[rows]))
+            total = jax.block_until_ready(jax.tree.map(jnp.add, total, part) if total else part)
+        return total
 
     def _batches(self, states: _States, key: int) -> Iterator[_States]:
         """They depend on the seed and the block alone, so a resumed run ends as an undisturbed one does."""
@@ -126,8 +157,8 @@ class Quantizer:
             yield _States(states.original[rows], states.rounded[rows])
 
 
-def _names(layer: Layer) -> list[str]:
-    return [name for spec in jax.tree.leaves(layer) for name, _ in spec.parts]
+def _names(described: Any) -> list[str]:
+    return [name for spec in jax.tree.leaves(described) for name, _ in spec.parts]
 
 
 @dataclass(frozen=True)
@@ -137,19 +168,51 @@ class _Block:
     config: ModelConfig
     index: int
 
-    def run(self, tensors: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+    def _prepared(self, tensors: dict[str, jax.Array], length: int) -> tuple[Layer, decoder.Context]:
         described, kernels = describe(self.config).layers[self.index], Kernels(jax.default_backend() != "cpu")
         weights = jax.tree.map(lambda spec: jnp.concatenate([tensors[name] for name, _ in spec.parts]), described)
-        context = decoder.Context.of_sequence(self.config, x.shape[1], kernels, 64 if kernels.gpu else 16)
+        return weights, decoder.Context.of_sequence(self.config, length, kernels, 64 if kernels.gpu else 16)
+
+    def run(self, tensors: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+        weights, context = self._prepared(tensors, x.shape[1])
         return jax.vmap(lambda rows: decoder.layer(weights, None, rows, context)[1])(x)
+
+    def moments(self, tensors: dict[str, jax.Array], batch: _States) -> dict[str, jax.Array]:
+        """By tensor, the sum of x x^T over its inputs."""
+        weights, context = self._prepared(tensors, batch.rounded.shape[1])
+
+        def inputs(rows: jax.Array) -> dict[tuple[str, ...], jax.Array]:
+            seen: dict[tuple[str, ...], jax.Array] = {}
+
+            def tapped(node: Any, described: Any) -> Any:
+                if not isinstance(node, Linear):
+                    return node
+                return node.replace(tap=functools.partial(seen.__setitem__, tuple(_names(described.weight))))
+
+            described = describe(self.config).layers[self.index]
+            layer = jax.tree.map(tapped, weights, described, is_leaf=lambda node: isinstance(node, Linear))
+            inspect.unwrap(decoder.layer)(layer, None, rows, context)  # an input could not leave a jit of its own
+            return seen
+
+        sums = {names: _outer(x) for names, x in jax.vmap(inputs)(jnp.asarray(batch.rounded)).items()}
+        return {name: total for names, total in sums.items() for name in names}
 
     def __call__(self, matrices: dict[str, jax.Array], rest: dict[str, jax.Array], batch: _States) -> jax.Array:
         """Later layers see each token's state normalised. A plain error would heed only the few that are huge."""
-        error = jnp.square(self.run(matrices | rest, jnp.asarray(batch.rounded)) - batch.original).sum(-1)
-        return (error / (jnp.square(batch.original).sum(-1) + 1e-12)).mean()
+        error = self.run(matrices | rest, jnp.asarray(batch.rounded)) - batch.original
+        return (_squared_norms(error) / _squared_norms(batch.original)).mean()
 
 
-_run = jax.jit(_Block.run, static_argnums=0)
+_run, _moments = jax.jit(_Block.run, static_argnums=0), jax.jit(_Block.moments, static_argnums=0)
+
+
+def _squared_norms(x: Any) -> jax.Array:
+    return jnp.square(x).sum(-1) + 1e-12
+
+
+def _outer(x: Any) -> jax.Array:
+    columns = x.reshape(-1, x.shape[-1]).T
+    return contract("it,jt->ij", columns, columns)
 
 
 def _head_loss(matrices: dict[str, jax.Array], original: jax.Array, batch: _States) -> jax.Array:
@@ -157,10 +220,14 @@ def _head_loss(matrices: dict[str, jax.Array], original: jax.Array, batch: _Stat
     return jnp.square(contract("sti,oi->sto", jnp.asarray(batch.rounded), matrices[HEAD] - original)).mean()
 
 
+def _slices(states: np.ndarray) -> list[slice]:
+    size = max(4 * TOKENS_A_STEP // states.shape[1], 1)
+    return [slice(start, start + size) for start in range(0, len(states), size)]
+
+
 def _advance(states: np.ndarray, function: Callable[[Any], jax.Array]) -> None:
-    size = max(TOKENS_A_STEP // states.shape[1], 1)
-    for start in range(0, len(states), size):
-        states[start : start + size] = function(states[start : start + size])
+    for rows in _slices(states):
+        states[rows] = function(states[rows])
 
 
 def _compare(head: np.ndarray, rounded: Rounded | None, states: _States, ids: np.ndarray) -> Quality:

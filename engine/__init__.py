@@ -2,6 +2,7 @@
 
 from ..model.errors import BatchError, CheckpointError, HeadraceError, NotEnoughMemoryError, OptionError, RequestError
 from .batch.job import BatchSummary, check_batch, run_batch
+from .batch.predictor import BatchPredictor
 from .llm import LLM
 from .options import SamplingParams, StructuredOutputsParams
 from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, Score, Stats
@@ -10,6 +11,7 @@ from .steering import Steering
 __all__ = [
     "LLM",
     "BatchError",
+    "BatchPredictor",
     "BatchSummary",
     "CheckpointError",
     "CompletionOutput",

@@ -66,7 +66,7 @@ def _plain_text(path: str) -> Iterator[str]:
 
 def write_sequences(frontend: Frontend, count: int, length: int, seed: int) -> np.ndarray:
     """Each begins with a random token, which sends the model off on another subject."""
-    options = frontend.options.settings() | {"max_model_len": length, "enable_prefix_caching": False}
+    options = frontend.options.clone(max_model_len=length, enable_prefix_caching=False).settings()
     try:
         llm = LLM(frontend.model, **options)
     except NotEnoughMemoryError:

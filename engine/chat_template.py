@@ -31,7 +31,7 @@ def find_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
 
 class ChatTemplate:
     def __init__(self, templates: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        self._templates, self._special_tokens = templates, special_tokens
+        self.templates, self._special_tokens = templates, special_tokens
 
     def render(
         self,
@@ -44,7 +44,7 @@ class ChatTemplate:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
     ) -> str:
-        source = chat_template or (tools and self._templates.get("tool_use")) or self._templates.get("default")
+        source = chat_template or (tools and self.templates.get("tool_use")) or self.templates.get("default")
         if not source:
             raise RequestError("this model has no chat template; send it a plain prompt, or use an instruct model")
         if not isinstance(messages, list | tuple) or not messages:

@@ -1,16 +1,13 @@
-"""OpenAI's request and response bodies, for chat completions and completions."""
+"""Reads OpenAI's request bodies, for chat completions and completions."""
 
-import itertools
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from ..model.errors import OptionError, RequestError, brief
 from .frontend import CHAT_KEYS, Prompt
 from .options import SamplingParams, suggest
-from .outputs import CompletionOutput, RequestOutput
-from .tokenizer import Tokenizer
+from .tools import ToolUse
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -19,8 +16,6 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "stream": (False,),
     "best_of": (1,),
     "echo": (False,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "modalities": (["text"],),
     "use_beam_search": (False,),
     "length_penalty": (1,),
@@ -29,7 +24,7 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 } | dict.fromkeys(
     (
         *("functions", "function_call", "reasoning_effort", "verbosity", "suffix", "prediction", "web_search_options"),
-        *("prompt_logprobs", "logprob_token_ids", "truncate_prompt_tokens", "chat_template", "logits_processors"),
+        *("logprob_token_ids", "truncate_prompt_tokens", "chat_template", "logits_processors"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "typical_p", "num_beams", "do_sample"),
     ),
     (),
@@ -37,6 +32,7 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 # Fields that change nothing in a reply.
 _LABELS = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
 _ALIASES = ("max_completion_tokens", "max_new_tokens", "top_logprobs", "response_format")
+TOOL_KEYS = ("tool_choice", "parallel_tool_calls")
 SETTING_KEYS = frozenset((*SamplingParams.model_fields, *_ALIASES, "return_token_ids", *UNIMPLEMENTED))
 
 
@@ -78,7 +74,7 @@ def sampling_params(fields: Mapping[str, Any], defaults: SamplingParams) -> Samp
     return defaults.clone(**settings) if settings else defaults
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Call:
     """One request's body, read."""
 
@@ -86,9 +82,30 @@ class Call:
     prompts: list[Prompt]
     params: SamplingParams
     token_ids: bool  # the response lists them
+    tools: ToolUse | None = None
+    echo: bool = False
+    stream: bool = False
+    stream_usage: bool = False
 
 
-def parse_body(url: Any, body: Any, defaults: SamplingParams) -> Call:
+def make_call(url: str, prompts: list[Prompt], fields: Mapping[str, Any], defaults: SamplingParams) -> Call:
+    """`fields` has no nulls."""
+    params, tools = sampling_params(fields, defaults), ToolUse.of(fields)
+    if tools and tools.required:
+        params = params.clone(structured_outputs={"json": tools.reply_schema()})
+    elif tools and params.structured_outputs:
+        raise RequestError("a response format leaves no way to call a tool; set tool_choice to none or required")
+    return Call(url, prompts, params, _switch(fields, "return_token_ids") or not params.detokenize, tools)
+
+
+def _switch(fields: Mapping[str, Any], key: str) -> bool:
+    if not isinstance(fields.get(key), bool | None):
+        raise OptionError(f"{key} must be true or false, not {brief(fields[key])}")
+    return bool(fields.get(key))
+
+
+def parse_body(url: Any, body: Any, defaults: SamplingParams, *, live: bool = False) -> Call:
+    """Only a `live` request may stream."""
     if url not in (CHAT, COMPLETIONS):
         raise RequestError(f"url={brief(url)} is not implemented; use {CHAT} or {COMPLETIONS}")
     if not isinstance(body, dict):
@@ -97,7 +114,13 @@ def parse_body(url: Any, body: Any, defaults: SamplingParams) -> Call:
     fields = {key: value for key, value in body.items() if value is not None}
     if url == CHAT and fields.get("add_special_tokens") is False:
         del fields["add_special_tokens"]
-    known = {main, *extra_keys, *_LABELS, *SETTING_KEYS}
+    known = {main, *extra_keys, *_LABELS, *SETTING_KEYS, *(TOOL_KEYS if url == CHAT else ())}
+    echo, stream = url == COMPLETIONS and _switch(fields, "echo"), live and _switch(fields, "stream")
+    usage = _wants_usage(fields.pop("stream_options", {})) if stream else False
+    for key in ["echo"] * echo + ["stream"] * stream:
+        del fields[key]
+    if "stream_options" in fields:
+        raise RequestError("stream_options needs stream to be true")
     if main not in fields:
         raise RequestError(f"a request to {url} needs {main}")
     for key in fields.keys() - known:
@@ -105,71 +128,20 @@ def parse_body(url: Any, body: Any, defaults: SamplingParams) -> Call:
     if url == COMPLETIONS and "max_tokens" not in defaults.model_fields_set:
         fields = {"max_tokens": 16} | fields
     extras, given = {key: fields[key] for key in extra_keys if key in fields}, fields[main]
+    if url == CHAT and isinstance(given, list):  # `developer` is OpenAI's newer name, which templates don't know
+        given = [m | {"role": "system"} if isinstance(m, dict) and m.get("role") == "developer" else m for m in given]
     prompts: list[Prompt] = [{main: given, **extras}]
     if url == COMPLETIONS and isinstance(given, list) and given:
         listed = [given] if isinstance(given[0], int) else given
         prompts = [{main: item, **extras} if isinstance(item, str) else {"prompt_token_ids": item} for item in listed]
-    return Call(url, prompts, sampling_params(fields, defaults), fields.get("return_token_ids") is True)
+    call = make_call(url, prompts, fields, defaults)
+    params = call.params.clone(prompt_logprobs=call.params.logprobs) if echo else call.params
+    if (echo and "prompt_logprobs" in fields) or (stream and params.prompt_logprobs is not None):
+        raise RequestError("the prompt's logprobs come with echo and logprobs, or prompt_logprobs, and can't stream")
+    return dataclasses.replace(call, params=params, echo=echo, stream=stream, stream_usage=usage)
 
 
-def usage(results: Sequence[RequestOutput]) -> dict[str, int]:
-    prompt = sum(len(result.prompt_token_ids) for result in results)
-    completion = sum(len(output.token_ids) for result in results for output in result.outputs)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-
-
-def details(output: CompletionOutput, token_ids: bool) -> dict[str, Any]:
-    """How an output ended, and its ids if they are wanted."""
-    fields: dict[str, Any] = {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
-    if output.reasoning is not None:
-        fields["reasoning_truncated"] = output.reasoning_truncated
-    return fields | ({"token_ids": output.token_ids} if token_ids else {})
-
-
-def response_body(
-    call: Call, results: Sequence[RequestOutput], name: str, model: str, tokenizer: Tokenizer
-) -> dict[str, Any]:
-    chat, choices = call.url == CHAT, []
-    for index, output in enumerate(output for result in results for output in result.outputs):
-        reasoning = {} if output.reasoning is None else {"reasoning": output.reasoning}
-        if chat:
-            content = {"message": {"role": "assistant", "content": output.text, **reasoning}}
-            logprobs = None if output.logprobs is None else {"content": token_logprobs(output, call.params, tokenizer)}
-        else:
-            content, logprobs = {"text": output.text, **reasoning}, _completion_logprobs(output)  # type: ignore[dict-item]
-        choices.append({"index": index, **content, "logprobs": logprobs, **details(output, call.token_ids)})
-    return {
-        "id": f"{'chatcmpl' if chat else 'cmpl'}-{name}",
-        "object": "chat.completion" if chat else "text_completion",
-        "created": int(time.time()),
-        "model": model,
-        "choices": choices,
-        "usage": usage(results),
-    }
-
-
-def token_logprobs(output: CompletionOutput, params: SamplingParams, tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """Each token with its likeliest rivals, as a chat completion lists them."""
-
-    def entry(token: int, logprob: float) -> dict[str, Any]:
-        piece = tokenizer.piece_bytes(token)
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
-
-    listed = []
-    for token, entries in zip(output.token_ids, output.logprobs or [], strict=True):
-        top = sorted(entries.items(), key=lambda item: item[1].rank)[: params.logprobs]
-        listed.append(entry(token, entries[token].logprob) | {"top_logprobs": [entry(t, e.logprob) for t, e in top]})
-    return listed
-
-
-def _completion_logprobs(output: CompletionOutput) -> dict[str, Any] | None:
-    if output.logprobs is None:
-        return None
-    chosen = [entries[token] for token, entries in zip(output.token_ids, output.logprobs, strict=True)]
-    tokens = [entry.decoded_token or "" for entry in chosen]
-    return {
-        "tokens": tokens,
-        "token_logprobs": [entry.logprob for entry in chosen],
-        "top_logprobs": [{e.decoded_token or "": e.logprob for e in entries.values()} for entries in output.logprobs],
-        "text_offset": list(itertools.accumulate(map(len, tokens), initial=0))[:-1],
-    }
+def _wants_usage(options: Any) -> bool:
+    if not isinstance(options, dict) or any(value for key, value in options.items() if key != "include_usage"):
+        raise OptionError(f"stream_options={brief(options)} is not implemented; only include_usage is")
+    return _switch(options, "include_usage")

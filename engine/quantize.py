@@ -84,7 +84,9 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
 
             def write() -> dict[str, np.ndarray]:
                 log.info("No calibration text given, so the model writes its own")
-                return {"ids": calibration.write_sequences(frontend, tuned + held, options.sequence_length, options.seed)}
+                return {
+                    "ids": calibration.write_sequences(frontend, tuned + held, options.sequence_length, options.seed)
+                }
 
             taught, rest = np.split(journal.arrays("text", write)["ids"], [tuned])
             tested = rest if tested is None else tested
@@ -98,7 +100,9 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
 
             quality = quantizer.run(taught, tested, remember)
         original_bytes = tensors.size_in_bytes
-        native.save(quantizer.tensors(), tensors.config, checkpoint, frontend.tokenizer_source, target, options.overwrite)
+        native.save(
+            quantizer.tensors(), tensors.config, checkpoint, frontend.tokenizer_source, target, options.overwrite
+        )
     sizes = {"original_bytes": original_bytes, "bytes": native.size_in_bytes(target)}
     return {"output": str(target), "method": options.method, **sizes, **dataclasses.asdict(quality)}
 
@@ -116,7 +120,9 @@ def _read_texts(
         tested = calibration.read_sequences(frontend, options.evaluation, -(-_EVALUATION_TOKENS // length), length, 1)
     if options.calibration:
         held = 0 if options.evaluation else _held_out(options)
-        found = calibration.read_sequences(frontend, options.calibration, tuned + held, length, bool(tuned) + bool(held))
+        found = calibration.read_sequences(
+            frontend, options.calibration, tuned + held, length, bool(tuned) + bool(held)
+        )
         kept = len(found) - -(-len(found) * held // (tuned + held))
         if kept < tuned:
             log.warning("%s has text for %d sequences to tune on, of the %d wanted", options.calibration, kept, tuned)

@@ -82,7 +82,7 @@ class Runner:
         if not (missing := [shape for shape in shapes if shape not in self.compiled]):
             return
         pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
-        sharding = jax.sharding.SingleDeviceSharding(self._device)
+        sharding = self._put(np.int32(0)).sharding
         try:
             with Progress("Compiling", len(missing), "program", keep=False) as progress:
                 futures = {shape: pool.submit(self.programs.lower(shape, sharding).compile) for shape in missing}

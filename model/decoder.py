@@ -104,6 +104,8 @@ def linear(x: jax.Array, layer: Linear, kernels: Kernels, *, merge: bool = False
 
     `merge` marks a projection whose inputs are split among devices.
     """
+    if layer.tap:
+        layer.tap(x)
     y = matmul(x.astype(layer.weight.dtype), layer.weight, kernels)
     y = jax.lax.psum(y, parallel.AXIS) if merge and kernels.split else y
     return (y if layer.bias is None else y + layer.bias).astype(layer.weight.dtype)

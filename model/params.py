@@ -1,7 +1,7 @@
 """The parameter tree. One description of it yields its shapes, its loading and its random weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 class Linear(struct.PyTreeNode):
     weight: Weight  # [out, in]
     bias: jax.Array | None = None  # [out]
+    tap: Callable[[jax.Array], None] | None = struct.field(pytree_node=False, default=None)  # is shown its input
 
 
 class Attention(struct.PyTreeNode):

@@ -7,8 +7,9 @@ import sys
 from absl import flags as absl_flags
 
 from ..engine import OptionError, SamplingParams
+from ..engine.batch.cluster import RayJob
 from ..engine.batch.job import Job
-from ..engine.batch.options import BatchOptions
+from ..engine.batch.options import BatchOptions, ClusterOptions
 from ..engine.frontend import Frontend
 from ..engine.options import EngineOptions
 from . import flags
@@ -23,6 +24,7 @@ def define(values: flags.Values) -> None:
     absl_flags.DEFINE_string("output", None, "The JSONL file of results. - is stdout.", flag_values=values)
     absl_flags.DEFINE_bool("check", False, "List the lines that would fail, and load no weights.", flag_values=values)
     flags.define_fields(values, BatchOptions)
+    flags.define_fields(values, ClusterOptions)
     flags.define_engine(values)
     flags.define_sampling(values)
 
@@ -35,7 +37,9 @@ def run(values: flags.Values) -> int:
         SamplingParams(**flags.sampling_settings(values)),
     )
     engine = EngineOptions(**flags.engine_options(values))
-    job = Job(Frontend(flags.model_name(values), engine), values.input, params, options)
+    cluster = ClusterOptions(**flags.given(values, ClusterOptions))
+    settings = Frontend(flags.model_name(values), engine), values.input, params, options
+    job = RayJob(*settings, cluster) if cluster.ray_address else Job(*settings)
     summary = job.summary
     if values.check:
         for result in job.check():

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import textwrap
 import typing
 from collections.abc import Sequence
@@ -151,6 +152,15 @@ def sampling_settings(values: Values) -> dict[str, Any]:
         settings = with_response_format(settings, values.response_format)
     SamplingParams(**settings)
     return settings
+
+
+def check_writable(path: str | None) -> None:
+    """For a file that is written after long work."""
+    if path is not None and (
+        os.path.isdir(path or ".")
+        or not os.access(path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK)
+    ):
+        raise OptionError(f"can't write the file {brief(path, 200)}; check its name and its folder")
 
 
 def model_name(values: Values) -> str:

@@ -71,6 +71,8 @@ def _run(name: str, arguments: Sequence[str]) -> int:
         if values.help:
             print(f"headrace {name}: {command.__doc__}\n\n{flags.describe(values)}")
             return 0
+        if name.startswith("bench"):
+            flags.check_writable(values.output)
         show_logs()
         logging.getLogger("headrace").setLevel(logging.WARNING if values.quiet else logging.INFO)
         return command.run(values)

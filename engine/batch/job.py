@@ -12,7 +12,7 @@ from typing import Any
 
 from ...checkpoints.fingerprint import fingerprint
 from ...model.errors import BatchError, OptionError, brief
-from .. import openai, startup
+from .. import startup
 from ..capacity import context_limit
 from ..frontend import Frontend
 from ..llm import LLM
@@ -22,7 +22,7 @@ from ..outputs import RequestOutput
 from ..progress import Progress, show_logs
 from ..request import Inbox, Request
 from .feed import Feed
-from .lines import Interpreter, Line, digest
+from .lines import Finished, Interpreter, Line, digest
 from .options import BatchOptions
 from .reader import Reader
 from .store import Store, Stream, is_stream
@@ -84,6 +84,15 @@ def check_batch(
     return list(job.check())
 
 
+def model_identity(frontend: Frontend) -> dict[str, str]:
+    identity, source = {}, frontend.checkpoint.source
+    if source:
+        identity["model"] = fingerprint(source, weights=not frontend.options.random_weights)
+    if frontend.tokenizer_source and frontend.tokenizer_source != source:
+        identity["tokenizer"] = fingerprint(frontend.tokenizer_source, weights=False)
+    return identity
+
+
 class Job:
     def __init__(self, frontend: Frontend, input: str, params: SamplingParams | None, options: BatchOptions) -> None:
         if not isinstance(params, SamplingParams | None):
@@ -91,8 +100,10 @@ class Job:
         self._frontend, self._input, self._options = frontend, input, options
         self._params = frontend.default_params.clone(**params.settings() if params else {})
         seed = secrets.randbits(64) if self._params.seed in (None, -1) else self._params.seed
-        self._interpreter = Interpreter(frontend, self._params.clone(seed=None), options, seed or 0)
+        self._seed = seed or 0
+        self._interpreter = Interpreter(frontend, self._params.clone(seed=None), options, self._seed)
         self._reader = self._new_reader()
+        self._from_file = os.path.isfile(input) and input != "-"
         self.summary = BatchSummary()
         self._check_defaults()
 
@@ -137,9 +148,7 @@ class Job:
                 if (first := next(lines, None)) is None:
                     store.begin()
                 else:
-                    loop = open_engine() if open_engine else startup.start(self._frontend).loop
-                    store.begin()
-                    self._generate(loop, itertools.chain([first], lines), store)
+                    self._work(itertools.chain([first], lines), store, open_engine)
                 if self._options.ordered:
                     store.put_in_order()
         except BrokenPipeError:
@@ -149,6 +158,11 @@ class Job:
             kept = f". Its {done:,} results are kept: once that is put right, the same job resumes" if done else ""
             raise BatchError(f"can't write {output}: {error.strerror}{kept}") from None
         return self.summary
+
+    def _work(self, lines: Iterator[Line], store: Stream, open_engine: Callable[[], Loop] | None) -> None:
+        loop = open_engine() if open_engine else startup.start(self._frontend).loop
+        store.begin()
+        self._generate(loop, lines, store)
 
     def _open(self, output: str) -> Stream:
         options = self._options
@@ -167,15 +181,10 @@ class Job:
 
     def _identity(self) -> dict[str, Any]:
         """Settings at their defaults are left out, so that a later release can add settings and still resume."""
-        frontend, engine = self._frontend, self._frontend.options
-        identity = engine.model_dump(include=_ENGINE_IDENTITY, exclude_defaults=True)
+        identity = self._frontend.options.model_dump(include=_ENGINE_IDENTITY, exclude_defaults=True)
         identity |= self._params.model_dump(exclude_defaults=True)
         identity |= self._options.model_dump(exclude=_NOT_IDENTITY, exclude_defaults=True)
-        if source := frontend.checkpoint.source:
-            identity["model"] = fingerprint(source, weights=not engine.random_weights)
-        if frontend.tokenizer_source and frontend.tokenizer_source != source:
-            identity["tokenizer"] = fingerprint(frontend.tokenizer_source, weights=False)
-        return identity
+        return identity | model_identity(self._frontend)
 
     def _unfinished(self, store: Stream) -> Iterator[Line]:
         """Yields nothing before every finished line is found unchanged. It takes one pass, so stdin resumes too."""
@@ -202,10 +211,9 @@ class Job:
         inbox: Inbox = {}
         running: dict[Request, tuple[Line, list[Request]]] = {}
         summary, slots, max_len = self.summary, loop.scheduler.limits.slots, loop.runner.programs.max_len
-        from_file = os.path.isfile(self._input) and self._input != "-"
         start, clock, tokens = time.perf_counter(), loop.now(), loop.generated_tokens
-        progress = Progress("Generating", self._total() if from_file else None, "request", done=summary.resumed)
-        with progress, contextlib.closing(Feed(lines, in_background=not from_file)) as feed:
+        progress = Progress("Generating", self._total(), "request", done=summary.resumed)
+        with progress, contextlib.closing(Feed(lines, in_background=not self._from_file)) as feed:
             try:
                 while running or not feed.ended:
                     done: list[tuple[Line, list[RequestOutput]]] = []
@@ -226,7 +234,7 @@ class Job:
                                 done.append((line, [each.output() for each in requests]))
                                 for each in requests:
                                     del running[each]
-                    self._write(done, store)
+                    self._write([self._interpreter.finish(*each) for each in done], store)
                     progress.update(
                         len(done), f"{(loop.generated_tokens - tokens) / (loop.now() - clock):,.0f} tokens/s"
                     )
@@ -236,20 +244,19 @@ class Job:
                 summary.seconds = time.perf_counter() - start
 
     def _total(self) -> int | None:
-        count = self._new_reader().count() if log.isEnabledFor(logging.INFO) else None
+        count = self._new_reader().count() if self._from_file and log.isEnabledFor(logging.INFO) else None
         return count and len(range(self._options.shard_index, count, self._options.num_shards))
 
-    def _write(self, done: list[tuple[Line, list[RequestOutput]]], store: Stream) -> None:
+    def _write(self, done: list[Finished], store: Stream) -> None:
         if not done:
             return
-        results, summary = [self._interpreter.result(*each) for each in done], self.summary
+        summary = self.summary
         with uninterrupted() if isinstance(store, Store) else contextlib.nullcontext():  # a pipe may block for good
-            store.append(results)
-            for (line, outputs), result in zip(done, results, strict=True):
-                usage = openai.usage(outputs)
+            store.append([each.result for each in done])
+            for result, usage in done:
                 summary.prompt_tokens += usage["prompt_tokens"]
                 summary.completion_tokens += usage["completion_tokens"]
-                summary.succeeded += not line.error
-                summary.failed += bool(line.error)
-                if line.error and summary.failed <= _ERRORS_SHOWN:
+                summary.succeeded += not result.get("error")
+                summary.failed += bool(result.get("error"))
+                if result.get("error") and summary.failed <= _ERRORS_SHOWN:
                     log.warning("%s", result["error"]["message"])

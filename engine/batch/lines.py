@@ -6,13 +6,14 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...model.errors import HeadraceError, OptionError, RequestError, brief
 from .. import openai
 from ..frontend import CHAT_KEYS, Frontend, Prepared, Prompt
 from ..options import MAX_SAMPLES, SamplingParams, suggest
 from ..outputs import RequestOutput
+from ..replies import Replier, usage
 from .json_reader import parse
 from .options import BatchOptions
 from .streams import Record
@@ -22,11 +23,12 @@ log = logging.getLogger("headrace")
 
 _SOURCES = ("prompt", "messages", "prompt_token_ids")
 _PROMPT_OPTIONS = (*CHAT_KEYS, "add_special_tokens")
-_KEYS = frozenset((*_SOURCES, *_PROMPT_OPTIONS, *openai.SETTING_KEYS))
+_KEYS = frozenset((*_SOURCES, *_PROMPT_OPTIONS, *openai.SETTING_KEYS, *openai.TOOL_KEYS))
 _RESULT_KEYS = frozenset(
     (
         *("id", "text", "reasoning", "reasoning_truncated", "finish_reason", "stop_reason", "token_ids", "logprobs"),
         *("choices", "usage", "error", "line", "input_digest", "custom_id", "response"),
+        *("tool_calls", "prompt_logprobs"),
     )
 )
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
@@ -47,6 +49,11 @@ class Line:
     fields: dict[str, Any] = field(default_factory=dict)  # what the engine reads
     error: str | None = None
     call: openai.Call | None = None
+
+
+class Finished(NamedTuple):
+    result: dict[str, Any]
+    usage: dict[str, int]
 
 
 class Interpreter:
@@ -171,8 +178,7 @@ class Interpreter:
     def _read_plain(self, fields: Mapping[str, Any]) -> openai.Call:
         if not fields.keys() & _SOURCES:
             raise RequestError("it has no prompt or messages; set prompt_column if the prompt has another name")
-        params = openai.sampling_params(fields, self._defaults)
-        prompt = {key: fields[key] for key in (*_SOURCES, *_PROMPT_OPTIONS) if key in fields and key != "tools"}
+        prompt = {key: fields[key] for key in (*_SOURCES, *_PROMPT_OPTIONS) if key in fields}
         if (
             self._options.chat
             and "messages" not in prompt
@@ -180,7 +186,7 @@ class Interpreter:
             and prompt["prompt"]
         ):
             prompt["messages"] = [{"role": "user", "content": prompt.pop("prompt")}]
-        return openai.Call("", [prompt], params, fields.get("return_token_ids") is True or not params.detokenize)
+        return openai.make_call("", [prompt], fields, self._defaults)
 
     def _with_chat_options(self, prompt: Prompt) -> Prompt:
         options = self._options
@@ -201,6 +207,9 @@ class Interpreter:
             "chat_template_kwargs": variables,
         }
 
+    def finish(self, line: Line, results: Sequence[RequestOutput]) -> Finished:
+        return Finished(self.result(line, results), usage(results))
+
     def result(self, line: Line, results: Sequence[RequestOutput]) -> dict[str, Any]:
         failures = [output.stop_reason for r in results for output in r.outputs if output.finish_reason == "error"]
         line.error = line.error or next(map(str, failures), None)
@@ -216,25 +225,13 @@ class Interpreter:
                 kind = "server_error" if failures else "invalid_request_error"
                 status, body = 500 if failures else 400, {"error": {**(error or {}), "type": kind, "param": None}}
             else:
-                status, body = 200, openai.response_body(call, results, mark, self._model, tokenizer)
+                status, body = 200, Replier(call, mark, self._model, tokenizer).body(results)
             response = {"status_code": status, "request_id": f"req_{mark}", "body": body}
             fields = {"id": f"batch_req_{mark}", "custom_id": line.id, "response": response, "error": error}
         elif error or not call:
             fields = {"id": line.id, "error": error}
         else:
-            choices = [
-                {"text": output.text}
-                | ({} if output.reasoning is None else {"reasoning": output.reasoning})
-                | openai.details(output, call.token_ids)
-                | (
-                    {}
-                    if output.logprobs is None
-                    else {"logprobs": openai.token_logprobs(output, call.params, tokenizer)}
-                )
-                for output in results[0].outputs
-            ]
-            fields = {"id": line.id, **choices[0], "usage": openai.usage(results)}
-            fields |= {"choices": choices} if len(choices) > 1 else {}
+            fields = {"id": line.id, **Replier(call, mark, self._model, tokenizer).plain(results[0])}
         for key, value in line.carried.items():
             name = key
             while name in _RESULT_KEYS or name in fields or (name != key and name in line.carried):

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ..options import ChatOptions, Int
+from ..options import ChatOptions, Int, Options
 
 
 class BatchOptions(ChatOptions):
@@ -46,4 +46,21 @@ class BatchOptions(ChatOptions):
             raise ValueError(f"shard_index={self.shard_index} must be below num_shards={self.num_shards}")
         if self.prompt_column and self.template is not None:
             raise ValueError("prompt_column and template both say where the prompt is; give only one")
+        return self
+
+
+class ClusterOptions(Options):
+    ray_address: str | None = Field(
+        default=None,
+        pattern=r"^(local|auto|[\w.\[\]:-]+:\d+)$",
+        description="Run on Ray: local starts it here, auto finds a running cluster, HOST:PORT names one.",
+    )
+    num_replicas: Int | None = Field(
+        default=None, ge=1, description="Engines on Ray. Unset: as many as the GPUs hold, or 1 with none."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.num_replicas and not self.ray_address:
+            raise ValueError("num_replicas needs ray_address; set that to local, auto or HOST:PORT")
         return self

@@ -203,7 +203,7 @@ def test_logprobs_are_raw_and_ranked(llm, oracle):
         ({"temperature": "1"}, "must be a number"),
         ({"top_p": 0}, "top_p=0"),
         ({"top_k": 1.5}, "top_k=1.5"),
-        ({"max_tokens": 0}, "max_tokens=0"),
+        ({"max_tokens": -1}, "max_tokens=-1"),
         ({"logprobs": 21}, "logprobs=21"),
         ({"logprobs": True}, "must be a number"),
         ({"min_tokens": 5, "max_tokens": 4}, "above max_tokens"),

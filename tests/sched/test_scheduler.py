@@ -61,6 +61,7 @@ class World:
         assert end < sequence.max_len
         if row.samples and end >= (sequence.steered_from or sequence.max_len):
             assert (row.samples, len(sequence.tokens)) == (1, end)
+
         def upto(position):
             return sequence.salt, self.texts[sequence][:position]
 
@@ -121,7 +122,7 @@ class World:
 @given(st.integers(0, 2**32), st.integers(1, 6), st.integers(1, 24), st.booleans(), st.integers(1, BLOCK))
 def test_random_load(seed, slots, pages, chunked, steps):
     rng = random.Random(seed)
-    salts, recurrent = rng.choice([[None], [b''], [b''], [None, b'', b'other']]), rng.random() < 0.5
+    salts, recurrent = rng.choice([[None], [b""], [b""], [None, b"", b"other"]]), rng.random() < 0.5
     longest = rng.randint(2, pages * BLOCK)
     budget = (slots - 1 + BLOCK if chunked else max(longest, slots)) + rng.choice([0, 0, 3, 40])
     world = World(Limits(slots, pages, BLOCK, budget, chunked, steps, recurrent, rng.randint(0, 2) * recurrent))
@@ -132,7 +133,9 @@ def test_random_load(seed, slots, pages, chunked, steps):
             steered_from = rng.choice([None, None, rng.randint(prompt, longest)])
             lengths = prompt, rng.randint(prompt + 1, longest), rng.randint(prompt + 1, 2 * longest)
             fork, fields = (rng.randint(0, longest), rng.randint(0, 2)), {"likely_branch": rng.randint(0, prompt)}
-            world.add(*lengths, steered_from, fork, salt=rng.choice(salts), group=rng.choice([None] * 6 + [1, 2]), **fields)
+            world.add(
+                *lengths, steered_from, fork, salt=rng.choice(salts), group=rng.choice([None] * 6 + [1, 2]), **fields
+            )
         elif action < 0.42 and world.stops:
             world.abort(rng.choice(list(world.stops)))
         elif action < 0.44:

@@ -1,0 +1,102 @@
+"""An engine that takes lines in batches, from several threads at once, so that it stays full between them."""
+
+import os
+import queue
+import secrets
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...model.errors import OptionError, RequestError, brief
+from .. import startup
+from ..frontend import Frontend
+from ..options import EngineOptions, SamplingParams
+from ..outputs import RequestOutput
+from ..progress import show_logs
+from ..worker import News, Ticket, Worker
+from .lines import Finished, Interpreter, Line
+from .options import BatchOptions
+from .streams import Record
+
+_LINE_OPTIONS = ("prompt_column", "template", "id_column", "chat", "system", "enable_thinking", "chat_template_kwargs")
+
+
+class Replica:
+    def __init__(self, frontend: Frontend, interpreter: Interpreter) -> None:
+        loop = startup.start(frontend).loop
+        self._interpreter, self._worker, self._max_len = interpreter, Worker(loop), loop.runner.programs.max_len
+
+    def run(self, lines: Sequence[Line], input_format: str | None) -> list[Finished]:
+        started = []
+        try:
+            for line in lines:
+                news = queue.SimpleQueue[News]()
+                ticket = Ticket(self._interpreter.prepare(line, input_format, self._max_len), news.put)
+                started.append((line, ticket, news))
+                self._worker.submit(ticket)
+            return [self._interpreter.finish(line, _outputs(ticket, news)) for line, ticket, news in started]
+        finally:
+            for _, ticket, _ in started:
+                self._worker.cancel(ticket)
+
+
+def _outputs(ticket: Ticket, news: "queue.SimpleQueue[News]") -> list[RequestOutput]:
+    outputs: dict[int, RequestOutput] = {}
+    while len(outputs) < len(ticket.prepared):
+        if isinstance(item := news.get(), Exception):
+            raise item
+        outputs[item[0]] = item[1]
+    return [outputs[index] for index in sorted(outputs)]
+
+
+class BatchPredictor:
+    """For Ray Data's `map_batches`: adds a batch job's results to a mapping of columns. See docs/scaling.md.
+
+    The options are those of `LLM`, and those of `run_batch` that make a row into a prompt.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], sampling_params: SamplingParams | None = None, **options: Any
+    ) -> None:
+        if not isinstance(sampling_params, SamplingParams | None):
+            raise OptionError(f"sampling_params must be a SamplingParams, not {brief(sampling_params)}")
+        show_logs()
+        self._options = BatchOptions(**{key: options.pop(key) for key in _LINE_OPTIONS if key in options})
+        if "seed" in options:
+            raise OptionError("give the seed in sampling_params, where it and a row's id decide the row's draws")
+        frontend = Frontend(model, EngineOptions(**options))
+        params = frontend.default_params.clone(**sampling_params.settings() if sampling_params else {})
+        self._seeded = params.seed not in (None, -1)
+        seed = (params.seed or 0) if self._seeded else secrets.randbits(64)
+        self._replica = Replica(frontend, Interpreter(frontend, params.clone(seed=None), self._options, seed))
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        columns, id_column = {name: batch[name] for name in batch}, self._options.id_column or "id"
+        if id_column not in columns and (self._seeded or self._options.id_column):
+            raise RequestError(f"the batch has no column {id_column!r}; add one, or set id_column to another")
+        lines = []
+        for number, cells in enumerate(zip(*columns.values(), strict=True), start=1):
+            fields = dict(zip(columns, map(_plain, cells), strict=True))
+            name = fields.get(id_column, uuid.uuid4().hex)
+            lines.append(Line(Record(number, number, fields), False, name, dict(fields)))
+        done = self._replica.run(lines, None)
+        results = [{} if line.error else each.result for line, each in zip(lines, done, strict=True)]
+        for key in ("text", "reasoning", "finish_reason"):
+            columns[key if key != "text" else "generated_text"] = np.array([r.get(key) or "" for r in results], object)
+        for key in ("prompt_tokens", "completion_tokens"):
+            columns[key] = np.array([each.usage[key] for each in done], np.int64)
+        return columns | {"error": np.array([line.error or "" for line in lines], object)}
+
+
+def _plain(value: Any) -> Any:
+    """A cell as JSON would give it. Arrow's nulls come as NaN in a column of numbers."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, float) and np.isnan(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,80 @@
+"""The server's life: take the port, compile, serve, and drain."""
+
+import asyncio
+import ipaddress
+import logging
+import socket
+from typing import Any
+
+import uvicorn
+
+from ...model.errors import OptionError
+from ..loop import Loop
+from .app import make_app
+from .exchange import Refusal, Service
+from .options import ServeOptions
+
+log = logging.getLogger("headrace")
+
+
+def bind(options: ServeOptions) -> socket.socket:
+    """Comes before the model loads, so that a port in use is refused at once. Nothing connects until `Server.run`."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        reason = getattr(error, "strerror", error)
+        raise OptionError(f"can't listen on {options.host}:{options.port}: {reason}; change host or port") from None
+    if not options.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+        log.warning("Anyone who can reach %s can use this server; set api_key", options.host)
+    return listener
+
+
+class Server(uvicorn.Server):
+    """`run([listener])` returns after a signal, or after the engine has failed, which sets `failed`."""
+
+    def __init__(self, loop: Loop, options: ServeOptions) -> None:
+        self._loop, self._options, self.failed = loop, options, False
+        config = uvicorn.Config(
+            self._app,
+            factory=True,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,  # longer than clients keep a connection, so that they never reuse a closing one
+            timeout_graceful_shutdown=int(options.drain_seconds) + 5,  # then those that don't read are cut off
+        )
+        super().__init__(config)
+
+    def _app(self) -> Any:
+        name = self._options.served_model_name or self._loop.frontend.model
+        self._service = Service(self._loop, name, self._options.max_queue)
+        return make_app(self._service, self._options.api_key)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        host, port, *_ = (sockets or [])[0].getsockname()
+        log.info("Serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._service.worker.failure is not None
+
+    def handle_exit(self, sig: int, frame: Any) -> None:
+        """uvicorn's own would raise the signal again after the drain, and so hide that all went well."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        worker, seconds = self._service.worker, self._options.drain_seconds
+        log.info("Finishing the open requests, for up to %g s. A second signal stops at once", seconds)
+        late = Refusal(503, "shutting_down", "the server stopped before this request was finished")
+        timer = asyncio.get_running_loop().call_later(seconds, worker.fail, late)
+        await super().shutdown(sockets)
+        timer.cancel()
+        await asyncio.to_thread(worker.close)
+        self.failed = worker.failure not in (None, late)
