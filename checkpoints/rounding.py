@@ -11,7 +11,7 @@ from ..model.int4 import Rounded
 from ..model.kernels.linear import contract
 
 _KEPT = (1.0, 0.94, 0.88, 0.8)  # the shares of each end of a group's range that are tried
-_DAMPING = 0.02  # of the inputs' mean square: keeps an input that calibration hardly saw from absorbing any error
+_DAMPING = 0.3  # of the median input's strength: keeps an input that calibration hardly saw from absorbing any error
 _COLUMNS_AT_ONCE = 32
 
 

@@ -42,7 +42,7 @@ class QuantizeOptions(Options):
     )
     num_samples: Int = Field(default=128, ge=1, le=65_536, description="Sequences to tune on.")
     sequence_length: Int = Field(default=256, ge=8, le=8192, description="Tokens in each.")
-    steps: Int = Field(default=160, ge=1, le=100_000, description="Of tuning, for each block.")
+    steps: Int = Field(default=100, ge=1, le=100_000, description="Of tuning, for each block.")
     seed: Int = Field(default=0, ge=0, lt=2**32, description="For the model's own text and the order of tuning.")
     overwrite: bool = Field(default=False, description="Replace a checkpoint, or an unfinished run of other settings.")
 

@@ -313,3 +313,9 @@ def test_settings_that_would_fail_every_line_are_refused_at_once(job):
     with pytest.raises(RequestError, match="can't be enforced"):
         job.run(params=SamplingParams(structured_outputs={"regex": "("}))
     assert not job.output.exists()
+
+
+def test_prompt_logprobs_reach_the_result(job, llm):
+    (result,) = job.run([{"prompt": "ab", "prompt_logprobs": 0, "max_tokens": 0}])
+    expected = {"logprob": pytest.approx(llm.score("a", "b")[0].logprob, abs=1e-4), "decoded_token": "b"}
+    assert result["prompt_logprobs"] == [None, {"98": result["prompt_logprobs"][1]["98"] | expected}]

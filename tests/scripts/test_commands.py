@@ -9,6 +9,8 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.parse
+import urllib.request
 
 import pytest
 import tiny
@@ -108,6 +110,28 @@ def test_a_conversation_on_a_terminal(model):
     prompts = [json.loads(line)["prompt"] for line in done.stdout.splitlines()]
     assert [(p.count("<|im_start|>user"), p.count("AAAAAAAA")) for p in prompts] == [(1, 0), (2, 1), (1, 0)]
     assert "max_model_len" in done.stderr
+
+
+def test_a_server_is_compiled_before_it_listens_and_drains_on_sigterm(model, run):
+    server = subprocess.Popen([*COMMAND, "serve", *model, "--port=0"], stderr=subprocess.PIPE, text=True)
+    try:
+        url = next(line for line in server.stderr if "Serving" in line).split()[-1]
+        code, _, err = run("serve", *model, f"--port={urllib.parse.urlsplit(url).port}")
+        assert (code, "can't listen" in err) == (2, True)
+
+        def compiles():
+            with urllib.request.urlopen(url.replace("/v1", "/metrics")) as response:
+                return [line for line in response if line.startswith(b"headrace:compiles_total")]
+
+        before, body = compiles(), {"prompt": "a" * 99, "max_tokens": 150, "ignore_eos": True, "n": 8, "stream": True}
+        with urllib.request.urlopen(f"{url}/completions", json.dumps(body).encode()) as response:
+            response.readline()
+            assert compiles() == before != []
+            server.terminate()
+            assert response.read().count(b'"finish_reason": "length"') == 8
+        assert server.wait(60) == 0
+    finally:
+        server.kill()
 
 
 def test_check_and_the_exit_code(run, model, tmp_path):

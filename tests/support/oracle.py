@@ -46,7 +46,7 @@ class Oracle:
         """The logprobs [tokens, vocab] of what follows each token."""
         return log_softmax(self.logits(tokens))
 
-    def logits(self, tokens):
+    def logits(self, tokens, after_layer=lambda x, layer: x):
         x = self.w["model.embed_tokens.weight"][tokens]
         for i in range(self.c["num_hidden_layers"]):
             at = f"model.layers.{i}"
@@ -55,7 +55,7 @@ class Oracle:
             x = x + (self.deltanet(h, f"{at}.linear_attn") if recurrent else self.attention(h, f"{at}.self_attn"))
             h = self.norm(x, f"{at}.post_attention_layernorm")
             h = silu(self.linear(h, f"{at}.mlp.gate_proj")) * self.linear(h, f"{at}.mlp.up_proj")
-            x = x + self.linear(h, f"{at}.mlp.down_proj")
+            x = after_layer(x + self.linear(h, f"{at}.mlp.down_proj"), i)
         head = self.w.get("lm_head.weight", self.w["model.embed_tokens.weight"])
         return self.norm(x, "model.norm") @ head.T
 

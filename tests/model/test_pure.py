@@ -1,0 +1,54 @@
+"""The public pure functions, under a caller's own transformations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from headrace import model
+from headrace.checkpoints import load_params
+from oracle import Oracle
+
+TOKENS = np.array(tiny.prompts(40, 40))
+
+
+@pytest.fixture(scope="module")
+def hybrid(checkpoint):
+    return load_params(checkpoint("qwen3_5")), Oracle(checkpoint("qwen3_5"))
+
+
+def test_forward_under_jit_and_vmap(hybrid):
+    params, oracle = hybrid
+    logits = jax.jit(jax.vmap(model.forward, (None, 0)))(params, TOKENS)
+    np.testing.assert_allclose(logits, [oracle.logits(row) for row in TOKENS], atol=1e-3)
+
+
+def test_the_gradient_equals_a_difference_of_the_oracle(hybrid, checkpoint):
+    params, _ = hybrid
+    gradient = jax.jit(jax.grad(lambda p: model.forward(p, TOKENS[0], remat=True)[-1, 7]))(params)
+    assert all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+    for name, ours in (
+        ("model.layers.0.linear_attn.A_log", gradient.layers[0].mixer.a_log),
+        ("model.layers.1.self_attn.o_proj.weight", gradient.layers[1].mixer.out.weight),
+        ("model.embed_tokens.weight", gradient.embedding),
+    ):
+        direction, tensors = np.random.default_rng(0).normal(size=ours.shape), tiny.load(checkpoint("qwen3_5"))
+        moved = (Oracle(checkpoint("qwen3_5"), tensors | {name: tensors[name] + h * direction}) for h in (1e-6, -1e-6))
+        up, down = (oracle.logits(TOKENS[0])[-1, 7] for oracle in moved)
+        assert (ours * direction).sum() == pytest.approx((up - down) / 2e-6, rel=1e-2)
+
+
+def test_prefill_and_decode_with_ragged_lengths(hybrid):
+    params, oracle = hybrid
+    prefill, decode = jax.jit(model.prefill, donate_argnums=1), jax.jit(model.decode, donate_argnums=1)
+    cache, _ = prefill(params, model.make_cache(params, 2, max_len=40), TOKENS[:, :20], jnp.array([20, 5]))
+    cache, hidden = prefill(params, cache, np.array([TOKENS[0, 20:], TOKENS[1, 5:25]]), jnp.array([19, 20]))
+    np.testing.assert_allclose(model.logits(params, hidden[1]), oracle.logits(TOKENS[1, :25])[5:], atol=1e-3)
+    cache, hidden = decode(params, cache, np.array([TOKENS[0, 39], TOKENS[1, 25]]))
+    expected = [oracle.logits(TOKENS[0])[39], oracle.logits(TOKENS[1])[25]]
+    np.testing.assert_allclose(model.logits(params, hidden), expected, atol=1e-3)
+    assert cache.lengths.tolist() == [40, 26]
+
+    cache, hidden = decode(params, cache, np.array([1, 1]))  # the first has no room
+    assert np.isnan(hidden).all(1).tolist() == [True, False]
+    assert np.isnan(decode(params, cache, np.array([1, tiny.VOCAB]))[1]).all()

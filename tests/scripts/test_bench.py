@@ -1,0 +1,78 @@
+"""The benchmarks run, and their arithmetic is right. Nothing here depends on how long anything takes."""
+
+import json
+
+import pytest
+import tiny
+from headrace.scripts.bench import targets, traffic
+from headrace.scripts.bench.traffic import Load, Visit
+from headrace.scripts.main import main
+
+SMALL = ["--input_len=14", "--output_len=5"]
+
+
+@pytest.fixture
+def bench(checkpoint, capsys):
+    def run(name, *flags, options=tiny.OPTIONS):
+        settings = [f"--{key}={value}" for key, value in options.items()]
+        assert main(["bench", name, f"--model={checkpoint('qwen3_5')}", "--output_format=json", *settings, *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_latency_and_throughput(bench):
+    latency = bench("latency", *SMALL, "--repeats=1", "--profile")
+    assert {"device", "jax", "read_gb_per_s", "matmul_tflop_per_s"} <= latency["about"].keys()
+    assert latency["profile"][0]["ms"] > 0
+    throughput = bench("throughput", *SMALL, "--repeats=1", "--num_prompts=4", "--sampling", "--file_job")
+    rates = [f for f in latency["figures"] + throughput["figures"] if f["unit"] == "tokens/s"]
+    assert len(rates) == 6
+    assert all(f["value"] > 0 and f["floor_share"] > 0 for f in rates)
+
+
+def test_kernels(bench):
+    names = [figure["name"] for figure in bench("kernels", "--rows=2", options={})["figures"]]
+    assert names[:2] == ["12 bfloat16 projections, 2 rows", "12 int4 projections, 2 rows"]
+    assert len(names) == 8
+
+
+def test_serve_in_process(bench):
+    figures = bench("serve", *SMALL, "--num_prompts=6", "--request_rate=100")
+    assert (figures["completed"], figures["total_output_tokens"]) == (6, 30)
+
+
+@pytest.mark.parametrize(
+    ("knob", "flags", "xs"),
+    [
+        ("rate", [*SMALL, "--values=50,100", "--num_prompts=4"], [50, 100]),
+        ("chunked_prefill", ["--values=80", "--input_len=150", "--output_len=2"], [80, "off"]),
+    ],
+)
+def test_sweeps(bench, tmp_path, knob, flags, xs):
+    options = tiny.OPTIONS if knob == "rate" else {"dtype": "float32"}
+    points = bench("sweep", f"--knob={knob}", f"--plot={tmp_path / 'a.png'}", *flags, options=options)["points"]
+    assert [point["x"] for point in points] == xs
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_figures_follow_vllms_definitions():
+    visits = [Visit(0, [1, 2], 5, [1, 2, 5], 5), Visit(1, [3], 1, [4], 1), Visit(2, [4], 9, error="refused")]
+    figures = traffic.summarise(visits, traffic.parse_goodput(["ttft:2000"]))
+    expected = {"duration": 5, "completed": 2, "failed": 1, "request_goodput": 0.2, "output_throughput": 1.2}
+    expected |= {"total_token_throughput": 1.8, "mean_ttft_ms": 2000, "mean_tpot_ms": 1000, "mean_e2el_ms": 4000}
+    expected |= {"median_itl_ms": 2000, "p99_itl_ms": 2980}
+    assert {key: figures[key] for key in expected} == pytest.approx(expected)
+
+
+def test_arrivals_are_poisson():
+    times = [visit.sent for visit in Load(4000, 1, 1).visits(9, 8, seed=0)]
+    assert times[-1] == pytest.approx(500)
+    short = sum(b - a < 1 / 8 for a, b in zip(times, times[1:], strict=False)) / 4000  # noqa: RUF007
+    assert short == pytest.approx(0.632, abs=0.03)  # 1 - 1/e
+
+
+def test_a_target_is_met_missed_or_unmeasured():
+    runs = {"bf16": {"figures": [{"name": "decoding, 256 in", "value": 300}, {"name": "decoding, 32768 in", "value": 210}]}}
+    verdicts = [targets.judge(target, runs) for target in targets.TARGETS]
+    assert [(v["value"], v["verdict"]) for v in verdicts if v["verdict"] != "unmeasured"] == [(300, "met"), (70, "missed")]
