@@ -100,6 +100,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headrace"
 
 
+def verdict_folder() -> Path:
+    return cache_folder() / "kernels"
+
+
 def enable_compile_cache() -> None:
     """Leaves alone a process that has chosen its own folder, or has turned the cache off."""
     if jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]:

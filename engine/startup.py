@@ -49,7 +49,8 @@ def _start(frontend: Frontend, spread: Spread) -> Engine:
     tensors = None if options.random_weights else Tensors(checkpoint)
     config = tensors.config if tensors else config
     form = choose_format(config, options, gpu, memory, tensors.packings if tensors else {}, spread.parts)
-    kernels = dataclasses.replace(select_kernels(options.kernels, target, config, form), split=bool(spread.mesh))
+    kernels = select_kernels(options.kernels, target, config, form, device.verdict_folder())
+    kernels = dataclasses.replace(kernels, split=bool(spread.mesh))
     defaults = device.GPU_DEFAULTS if gpu else device.CPU_DEFAULTS
     capacity = plan_capacity(config, form, kernels, options, defaults, memory, spread.parts)
     log.info(

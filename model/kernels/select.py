@@ -1,7 +1,11 @@
 """Decides which Pallas kernels a model runs on a device, and checks each against its reference before trusting it."""
 
+import contextlib
+import hashlib
 import logging
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -63,14 +67,14 @@ KERNELS = {
 }
 
 
-def select_kernels(choice: str, device: Any, config: ModelConfig, form: WeightFormat) -> Kernels:
+def select_kernels(choice: str, device: Any, config: ModelConfig, form: WeightFormat, verdicts: Path) -> Kernels:
     """`choice` is the `kernels` option. A kernel that can't run is an error under "pallas", else one warning."""
     gpu = device.platform != "cpu"
     if choice == "xla" or (choice == "auto" and not gpu):
         return Kernels(gpu)
     platform = _platform_obstacle(device)
     obstacles = {
-        name: platform or kernel.obstacle(config, form) or check(name, config)
+        name: platform or kernel.obstacle(config, form) or check_once(name, config, device, verdicts)
         for name, kernel in KERNELS.items()
         if kernel.wanted(config, form)
     }
@@ -88,6 +92,21 @@ def _platform_obstacle(device: Any) -> str | None:
     if jax.__version_info__[:3] < _OLDEST_JAX:
         return f"the kernels need JAX 0.11.2 and so Python 3.12 or newer, and this is JAX {jax.__version__}"
     return None
+
+
+def check_once(name: str, config: ModelConfig, device: Any, verdicts: Path) -> str | None:
+    """A pass is kept as an empty file, named for all that it depends on. A failure may be passing, so it is not kept."""
+    code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    versions = jax.__version__, jax.lib.__version__, device.client.platform_version
+    facts = code, versions, device.device_kind, config.attention, config.deltanet
+    passed = verdicts / f"{name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
+    if os.path.exists(passed):
+        return None
+    if not (problem := check(name, config)):
+        with contextlib.suppress(OSError):
+            verdicts.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+    return problem
 
 
 def check(name: str, config: ModelConfig, *, interpret: bool = False) -> str | None:

@@ -49,7 +49,7 @@ def run(values: flags.Values) -> int:
 
     target, floors = device.open_device(None), Floors.measure()
     device.enable_compile_cache()
-    kernels = select_kernels(options.kernels, target, config, packed)
+    kernels = select_kernels(options.kernels, target, config, packed, device.verdict_folder())
     turns, figures, profiles = 8 if kernels.gpu else 1, [], {}
     for cases in (
         _projections(config, WeightFormat(jnp.bfloat16), kernels, floors, values.rows, turns, peers.get("dense")),
