@@ -42,6 +42,8 @@ test-live: .venv-live/installed
 
 check-h100: .venv-h100/installed
 	HEADRACE_TEST_OPTIMISED=1 JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q tests/h100
+	for card in A100 A10G L4; do HEADRACE_CARD=$$card HEADRACE_TEST_OPTIMISED=1 JAX_PLATFORMS=cpu \
+		.venv-h100/bin/pytest -q tests/h100 -k each_kernel || exit; done
 
 # Builds a wheel of the tracked files and answers a question with it, outside the checkout.
 check-wheel: .venv/installed

@@ -35,6 +35,15 @@ class Blocks(struct.PyTreeNode):
     sources: jax.Array  # int32 [most blocks]: the slot whose recurrent state it continues, or NO_SLOT for zeros
     copies: jax.Array  # int32 [most blocks]: a slot that gets a snapshot of the state at its end, or NO_SLOT
 
+    def at_most(self, n: int) -> "Blocks":
+        return jax.tree.map(lambda field: field[:n] if field.ndim else field, self)
+
+    def places(self, rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """For each row of the batch: its block, its place in that, and whether it is in any."""
+        offsets = jnp.arange(rows)[:, None] - self.starts
+        inside = (offsets >= 0) & (offsets < self.lengths)
+        return inside.argmax(1), jnp.where(inside, offsets, 0).sum(1), inside.any(1)
+
 
 class Batch(struct.PyTreeNode):
     """The rows of one step, packed densely: decoding rows, then prompt tokens, then padding."""

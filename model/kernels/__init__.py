@@ -10,6 +10,7 @@ class Kernels:
     gpu: bool = False  # the plain versions take few large bites on a GPU, and cache-sized ones on a CPU
     pallas: frozenset[str] = frozenset()  # the Pallas kernels in use, by their names in `select.KERNELS`
     interpret: bool = False  # run those in the interpreter, with race detection
+    hopper: bool = True  # they may use its instructions, and not only Ampere's
     split: bool = False  # the step runs on each device of a mesh, with that device's part of the model
 
 

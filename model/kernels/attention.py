@@ -22,6 +22,11 @@ def bite(kernels: Kernels) -> tuple[int, int, int]:
 
 def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, kernels: Kernels) -> jax.Array:
     """q: [rows, heads, dim]. The pool already holds the batch's own tokens. Returns q's shape, with 0 for padding."""
+    if "attention" in kernels.pallas:
+        from .paged_attention import attend as pallas_attend
+
+        return pallas_attend(q, pool, table, batch, interpret=kernels.interpret)
+
     rows_at_once, blocks_at_once, span = bite(kernels)
     block_size = pool.shape[1]
 

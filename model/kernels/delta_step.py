@@ -9,9 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..cache import NO_SLOT
-from .mosaic import PER_COLUMN, PER_ROW, WGMMA, launch
-
-TILE = 64
+from .mosaic import PER_COLUMN, PER_ROW, TILE, WGMMA, across_columns, launch
 
 
 def delta_step(
@@ -43,7 +41,7 @@ def delta_step(
             state = plgpu.load(state_gmem, layout=WGMMA, optimized=False) * decay_gmem[row, head]
             value = plgpu.load(v_gmem.at[row, head, values], layout=PER_ROW, optimized=False)
             correction = (value - (state * key).sum(1)) * beta_gmem[row, head]
-            state += lax.broadcast_in_dim(correction, (TILE, key_dim), [0]) * key
+            state += across_columns(correction, key_dim) * key
             state_gmem[...] = state
             out_gmem[row, head, values] = (state * across_values(q_gmem)).sum(1)
 

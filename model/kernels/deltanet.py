@@ -45,6 +45,15 @@ def mix(
     out = jnp.pad(out, ((0, rows - most), (0, 0), (0, 0)))
     if (blocks := batch.blocks) is None:
         return pool, out
+    if "delta_scan" in kernels.pallas:
+        from .delta_scan import convolve, delta_scan
+
+        blocks = blocks.at_most(rows // block_size + len(pool.state))
+        owners = batch.slots[blocks.starts]
+        window, convolved = convolve(pool.window, qkv, taps, blocks, owners)
+        parts = *_split_heads(convolved, config), jnp.exp(log_decay), beta
+        state, scanned = delta_scan(pool.state, blocks, owners, *parts, interpret=kernels.interpret)
+        return RecurrentState(state, window), jnp.where(blocks.places(rows)[2][:, None, None], scanned, out)
 
     def fetch(pool: RecurrentState, i: jax.Array | int) -> RecurrentState:
         source = read(blocks.sources, jnp.int32(i), jnp.int32)

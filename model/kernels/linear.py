@@ -17,7 +17,7 @@ def matmul(x: jax.Array, weight: Weight, kernels: Kernels) -> jax.Array:
         if "int4_matmul" in kernels.pallas:
             from .int4_matmul import int4_matmul
 
-            return int4_matmul(x, weight, interpret=kernels.interpret)
+            return int4_matmul(x, weight, hopper=kernels.hopper, interpret=kernels.interpret)
         # Adding a zero that depends on x keeps the unpacking here. Otherwise XLA moves it out of the decode loop, and
         # holds every matrix unpacked at once.
         weight = dequantize(weight.replace(packed=weight.packed + (jnp.isnan(x[0, 0]) & jnp.isinf(x[0, 0]))))

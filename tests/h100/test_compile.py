@@ -1,9 +1,12 @@
 """Compiles the kernels, and Qwen3.5-4B's whole step, for an H100 on a machine with no GPU: `make check-h100`.
 
-XLA's GPU pipeline, Mosaic GPU and ptxas all run. Only autotuning does not.
+XLA's GPU pipeline, Mosaic GPU and ptxas all run. Only autotuning does not. A process can compile for only one card, so
+HEADRACE_CARD names another.
 """
 
+import dataclasses
 import functools
+import os
 import re
 
 import jax
@@ -21,12 +24,18 @@ from headrace.model.kernels.linear import matmul
 from headrace.model.params import size_in_bytes
 from jax.experimental import topologies
 
-CARD = "NVIDIA H100 80GB HBM3"
+CARD = os.environ.get("HEADRACE_CARD", "H100")
+CAPABILITY, SHARED = {  # and the bytes of shared memory that a block may have
+    "H100": ("major: 9 feature_extension: ACCELERATED_FEATURES", 232448),
+    "A100": ("major: 8", 166912),
+    "A10G": ("major: 8 minor: 6", 101376),
+    "L4": ("major: 8 minor: 9", 101376),
+}[CARD]
 TARGET = f"""platform_name: "CUDA" device_description_str: "{CARD}" dnn_version_info {{ major: 9 minor: 10 }}
 gpu_device_info {{
-  name: "{CARD}" cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  name: "{CARD}" cuda_compute_capability {{ {CAPABILITY} }}
   core_count: 132 device_memory_size: {80 << 30}
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {SHARED} shared_memory_per_core: {SHARED + 1024}
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048 fpus_per_core: 128
   thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
@@ -34,7 +43,8 @@ gpu_device_info {{
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
   driver_version: "13.0.0" runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0"
 }}"""
-PALLAS = Kernels(True, frozenset(select.KERNELS))
+HOPPER = CARD == "H100"
+PALLAS = Kernels(True, frozenset(n for n, k in select.KERNELS.items() if HOPPER or not k.needs_hopper), hopper=HOPPER)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +87,14 @@ def test_int4_matmul(h100, compile_for, rows, outputs, inputs, group):
     assert "mosaic_gpu" in compiled.as_text()
 
 
+@pytest.mark.parametrize(("name", "dim"), [(name, 256) for name in sorted(PALLAS.pallas)] + [("attention", 64), ("attention", 128)] * HOPPER)
+def test_each_kernel(h100, compile_for, name, dim):
+    config = parse_config(REFERENCE_SETTINGS)
+    config = dataclasses.replace(config, attention=dataclasses.replace(config.attention, head_dim=dim))
+    example = jax.jit(lambda x: (x, select.KERNELS[name].example(config, PALLAS)))
+    assert "mosaic_gpu" in compile_for(lambda: example.lower(jax.ShapeDtypeStruct((), "f", sharding=h100))).as_text()
+
+
 @pytest.mark.parametrize(
     ("quantized", "shape"),
     [(True, Shape("decode", 1)), (True, Shape("prefill", 8192)), (False, Shape("decode", 256))],
@@ -87,7 +105,7 @@ def test_whole_step(h100, compile_for, quantized, shape):
     capacity = plan_capacity(config, form, PALLAS, EngineOptions(), GPU_DEFAULTS, Memory(64 * 10**9, 64 * 10**9))
     programs = Programs(abstract_params(config, form), capacity.limits, capacity.max_len, PALLAS)
     compiled = compile_for(lambda: programs.lower(shape, h100))
-    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 24 + 128 * quantized
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == (24 + 8 * HOPPER) * (1 + (shape.kind == "prefill")) + 128 * quantized
 
     memory, cache = compiled.memory_analysis(), jax.eval_shape(programs.new_cache)
     assert memory.alias_size_in_bytes >= size_in_bytes(cache)
