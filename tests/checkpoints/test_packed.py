@@ -34,7 +34,7 @@ def dense_weights(folder):
 
 
 def test_every_format_has_a_fixture():
-    assert len(FORMATS) == 7
+    assert len(FORMATS) == 8
 
 
 @pytest.mark.parametrize("name", FORMATS)
