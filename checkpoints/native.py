@@ -83,11 +83,6 @@ def save(
         raise CheckpointError(f"can't save {target}: {reason}. Nothing in that folder was changed") from None
 
 
-def size_in_bytes(folder: Path) -> int:
-    """Of a saved checkpoint's weights."""
-    return sum(path.stat().st_size for path in (folder / ORBAX_FOLDER).rglob("*") if path.is_file())
-
-
 def _narrowed(array: np.ndarray) -> np.ndarray:
     """A float32 engine mostly holds weights that came in bfloat16, and they go back to it with no loss."""
     if array.dtype == np.float32 and not (np.ascontiguousarray(array).view(np.uint32) & 0xFFFF).any():

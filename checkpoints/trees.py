@@ -106,6 +106,9 @@ class WeightTree:
 
 def _on_one_device(array: Any) -> Any:
     """A trainer's arrays may each be sharded in their own way."""
+    if isinstance(array, jax.Array) and isinstance(array.sharding, jax.NamedSharding):
+        # A plain move would leave an explicit mesh in the array's type.
+        array = jax.device_put(array, jax.NamedSharding(array.sharding.mesh, jax.P())).addressable_data(0)
     return jax.device_put(array, jax.local_devices()[0])
 
 

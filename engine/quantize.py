@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..checkpoints import native
+from ..checkpoints.checkpoint import open_checkpoint
 from ..checkpoints.fingerprint import fingerprint
 from ..checkpoints.journal import open_journal
 from ..checkpoints.quantizer import Quantizer
@@ -103,7 +104,7 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
         native.save(
             quantizer.tensors(), tensors.config, checkpoint, frontend.tokenizer_source, target, options.overwrite
         )
-    sizes = {"original_bytes": original_bytes, "bytes": native.size_in_bytes(target)}
+    sizes = {"original_bytes": original_bytes, "bytes": Tensors(open_checkpoint(str(target))).size_in_bytes}
     return {"output": str(target), "method": options.method, **sizes, **dataclasses.asdict(quality)}
 
 

@@ -36,5 +36,5 @@ def run(values: flags.Values) -> int:
     log.info("Converting %s of weights", human(tensors.size_in_bytes))
     named = ((name, tensors.read(name)) for name in tensors.names)
     native.save(named, tensors.config, frontend.checkpoint, frontend.tokenizer_source, target, values.overwrite)
-    log.info("Wrote %s to %s", human(native.size_in_bytes(target)), target)
+    log.info("Wrote %s", target)
     return 0

@@ -132,6 +132,8 @@ def _with_mma(tiling: Tiling, steps: int, groups: int, interpret: bool) -> tuple
             own = pl.ds((split * steps + indices[0]) * groups, groups), outputs
             for inputs, w in _quarters(w_smem, scales_gmem.at[own], zeros_gmem.at[own], left):
                 acc = mma(acc, w, plgpu.load(x_smem.at[:, inputs].T, layout=right), interpret)
+            if interpret:  # it copies as Hopper does, which needs a fence. On Ampere the pipeline's barrier is enough
+                plgpu.commit_smem()
             return acc
 
         out_gmem[split, outputs, pl.ds(tokens * rows, rows)] = plgpu.emit_pipeline(

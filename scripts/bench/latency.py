@@ -30,6 +30,7 @@ def run(values: flags.Values) -> int:
     figures = [Figure("start to first token, weights loaded", time.perf_counter() - start, "s")]
 
     def measure(index: int, length: int) -> None:
+        bench.generate(prompts(length, 0), params)
         first, total = bench.repeat(lambda seed: bench.generate(prompts(length, seed), params))
         peers = {name: times[index] for name, times in bench.peers.items()}
         floors = [bench.floors.prefill(config, capacity, rows, length)]

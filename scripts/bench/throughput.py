@@ -2,12 +2,12 @@
 
 import json
 import tempfile
-import time
 from pathlib import Path
+from unittest import mock
 
 from absl import flags as absl_flags
 
-from ...engine import run_batch
+from ...engine import OptionError, run_batch
 from .. import flags
 from . import work
 from .report import Figure
@@ -23,10 +23,13 @@ def define(values: flags.Values) -> None:
         "sampling", False, "Also run with temperature, top-k, top-p and a penalty.", flag_values=values
     )
     absl_flags.DEFINE_bool("file_job", False, "Also run the prompts as a batch job on files.", flag_values=values)
+    absl_flags.DEFINE_bool("uncached", False, "Also run with prefix caching off.", flag_values=values)
     work.define(values)
 
 
 def run(values: flags.Values) -> int:
+    if values.uncached and values.enable_prefix_caching is False:
+        raise OptionError("--uncached compares with prefix caching on; leave out --noenable_prefix_caching")
     count, length, shared = values.num_prompts, values.input_len, values.prefix_len
     bench = work.Bench(values, [(count, length)], shared)
     config, params, tokens = bench.config, work.greedy(values.output_len), count * values.output_len
@@ -39,16 +42,25 @@ def run(values: flags.Values) -> int:
             source, output = Path(name, "in.jsonl"), Path(name, "out.jsonl")
             source.write_text("".join(json.dumps({"prompt_token_ids": ids}) + "\n" for ids in prompts(seed)))
             bench.llm.reset_prefix_cache()
-            start = time.perf_counter()
+            start = bench.now()
             run_batch(bench.llm, source, output, params)
-            return time.perf_counter() - start
+            return bench.now() - start
+
+    def sampled(seed: int) -> float:
+        return bench.generate(prompts(seed), params.clone(**_SAMPLING))[1]
+
+    def uncached(seed: int) -> float:
+        with mock.patch.object(bench.llm._frontend, "caching", False):
+            return bench.generate(prompts(seed), params)[1]
+
+    offered = {"sampled": values.sampling, "file job": values.file_job, "uncached": values.uncached}
+    variants = {name: run for (name, on), run in zip(offered.items(), (sampled, file_job, uncached), strict=True) if on}
 
     def turn(seed: int) -> tuple[float, ...]:
         """The variants take turns, so that a machine's drift touches them alike."""
-        times = [bench.generate(prompts(seed), params)[1]]
-        times += [bench.generate(prompts(seed), params.clone(**_SAMPLING))[1]] if values.sampling else []
-        return (*times, *([file_job(seed)] if values.file_job else []))
+        return bench.generate(prompts(seed), params)[1], *(run(seed) for run in variants.values())
 
+    bench.generate(prompts(0), params)
     seconds, *others = bench.repeat(turn)
     floor = bench.floors.prefill(config, bench.capacity, count, length)
     floor += bench.floors.prefill(config, bench.capacity, 1, shared) if shared else 0
@@ -60,7 +72,7 @@ def run(values: flags.Values) -> int:
         ),
         Figure("time", seconds, "s", floor / seconds, peers),
     ]
-    for name, other in zip(["sampled"] * values.sampling + ["file job"] * values.file_job, others, strict=True):
+    for name, other in zip(variants, others, strict=True):
         figures.append(Figure(f"{name} output", tokens / other, "tokens/s", floor / other))
         figures.append(Figure(f"{name}, against greedy generate", 100 * seconds / other, "%"))
     settings = {"num_prompts": count, "input_len": length, "prefix_len": shared, "output_len": values.output_len}

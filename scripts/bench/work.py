@@ -1,7 +1,6 @@
 """What the benchmarks of the whole engine share: their flags, their prompts, and one timed run."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -72,7 +71,7 @@ class Bench:
         device.open_device(frontend.options.gpu_memory_utilization)
         self.floors = Floors.measure()
         self.llm = LLM(self.model, **options)
-        self.capacity = self.llm._capacity
+        self.capacity, self.now = self.llm._capacity, self.llm._loop.now  # a clock that leaves out compiling
         self._refuse_longer(longest, self.llm.max_model_len)
 
     @staticmethod
@@ -81,22 +80,16 @@ class Bench:
             raise OptionError(f"prompt and reply take {longest} tokens, and the context is {limit}; shorten them")
 
     def repeat(self, run: Callable[[int], tuple[float, ...]]) -> list[float]:
-        """The median of each time that `run(seed)` gives. Runs that compile don't count."""
-        kept: list[tuple[float, ...]] = []
-        seed = 0
-        while len(kept) < self.values.repeats:
-            compiles = self.llm.stats().compiles
-            times = run(seed)
-            kept += [times] if seed and self.llm.stats().compiles == compiles else []
-            seed += 1
+        """The median of each time that `run(seed)` gives. The caller has warmed up with seed 0."""
+        kept = [run(seed) for seed in range(1, self.values.repeats + 1)]
         return [statistics.median(column) for column in zip(*kept, strict=True)]
 
     def generate(self, prompts: list[list[int]], params: SamplingParams) -> tuple[float, float]:
         """Seconds until every prompt has its first token, and until `generate` returns."""
         self.llm.reset_prefix_cache()
-        start = time.perf_counter()
+        start = self.now()
         results = self.llm.generate(prompts, params, use_tqdm=False)
-        total = time.perf_counter() - start
+        total = self.now() - start
         if failed := [o.stop_reason for r in results for o in r.outputs if o.finish_reason != "length"]:
             raise OptionError(f"a request of the benchmark failed: {failed[0]}")
         return max(result.metrics.first_token_latency or 0 for result in results), total

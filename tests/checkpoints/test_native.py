@@ -49,14 +49,16 @@ def flip(folder):
 
 
 def newer(folder):
-    tiny.write_json(folder / "headrace.json", json.loads((folder / "headrace.json").read_text()) | {"format_version": 2})
+    tiny.write_json(
+        folder / "headrace.json", json.loads((folder / "headrace.json").read_text()) | {"format_version": 2}
+    )
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (flip, "orbax is damaged"),
-        (lambda folder: largest(folder).write_bytes(largest(folder).read_bytes()[:-999]), "orbax is damaged"),
+        (lambda folder: largest(folder).write_bytes(largest(folder).read_bytes()[:9999]), "orbax is damaged"),
         (lambda folder: shutil.rmtree(folder / "orbax"), "orbax is missing"),
         (lambda folder: (folder / "headrace.json").unlink(), "headrace.json is missing.*cut short"),
         (newer, "headrace.json has format version 2.*upgrade"),

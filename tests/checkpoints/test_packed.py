@@ -39,7 +39,10 @@ def test_every_format_has_a_fixture():
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_it_unpacks_to_the_librarys_weights_and_generates_as_they_do(name, checkpoint):
-    expected, (weights, packed) = json.loads((FIXTURES / name / "expected.json").read_text()), dense_weights(FIXTURES / name)
+    expected, (weights, packed) = (
+        json.loads((FIXTURES / name / "expected.json").read_text()),
+        dense_weights(FIXTURES / name),
+    )
     for module, digest in expected["sha256"].items():
         tensor = f"{module.replace('language_model.', '')}.weight"
         rounded = weights[tensor].astype(expected["dtype"]).astype(np.float32) + 0
@@ -53,7 +56,10 @@ def test_it_unpacks_to_the_librarys_weights_and_generates_as_they_do(name, check
 
 @pytest.mark.parametrize("name", ["awq", "gptq-v1-desc-act", "auto-round-symmetric"])
 def test_converting_changes_no_value(name, checkpoint, tmp_path):
-    assert main(["convert", f"--model={FIXTURES / name}", f"--tokenizer={checkpoint('qwen3_5')}", f"--output={tmp_path}"]) == 0
+    assert (
+        main(["convert", f"--model={FIXTURES / name}", f"--tokenizer={checkpoint('qwen3_5')}", f"--output={tmp_path}"])
+        == 0
+    )
     np.testing.assert_equal(dense_weights(tmp_path), dense_weights(FIXTURES / name))
 
 
@@ -103,6 +109,8 @@ def test_other_formats_are_refused_by_name(settings, message):
 
 def test_an_old_gptq_release_has_its_settings_in_a_file_of_their_own(tmp_path):
     config = json.loads((FIXTURES / "gptq-v1-desc-act" / "config.json").read_text())
-    tiny.write_json(tmp_path / "quantize_config.json", {"bits": 4, "desc_act": config.pop("quantization_config")["desc_act"]})
+    tiny.write_json(
+        tmp_path / "quantize_config.json", {"bits": 4, "desc_act": config.pop("quantization_config")["desc_act"]}
+    )
     tiny.write_json(tmp_path / "config.json", config)
     assert open_checkpoint(str(tmp_path)).scheme == open_checkpoint(str(FIXTURES / "gptq-v1-desc-act")).scheme

@@ -41,18 +41,29 @@ FILES = ["--calibration={}/learn.txt", "--evaluation={}/test.txt"]
 
 @pytest.mark.parametrize(("family", "more"), [("qwen3_5", []), ("qwen2", ["--quantize_head", "--keep_dense=k_proj"])])
 def test_tuning_beats_rounding_and_the_report_is_true(quantize, checkpoint, tmp_path, family, more):
-    nearest, tuned = quantize(family, "rtn", "--method=rtn", FILES[1], *more), quantize(family, "tuned", *TUNED, *FILES, *more)
+    nearest, tuned = (
+        quantize(family, "rtn", "--method=rtn", FILES[1], *more),
+        quantize(family, "tuned", *TUNED, *FILES, *more),
+    )
     assert tuned["kl"] < 0.6 * nearest["kl"]
-    assert tuned["bytes"] == pytest.approx(nearest["bytes"], rel=0.01)
+    assert tuned["bytes"] == nearest["bytes"]
     assert tuned["original_bytes"] == sum(w.nbytes for w in tiny.load(checkpoint(family)).values())
 
     saved = dict(native.tensors_of(load_params(tmp_path / "tuned")))
     assert ("lm_head.weight" in saved, isinstance(saved["layers.1.self_attn.k_proj.weight"], tuple)) == (True, not more)
-    weights = {("model." * (n != "lm_head.weight")) + n: to_dense(w) if isinstance(w, tuple) else w for n, w in saved.items()}
+    weights = {
+        ("model." * (n != "lm_head.weight")) + n: to_dense(w) if isinstance(w, tuple) else w for n, w in saved.items()
+    }
     ids = np.frombuffer(letters(1, 256).encode(), np.uint8).reshape(8, 32)
-    p, q = (np.array([o(row)[:-1] for row in ids]) for o in (Oracle(checkpoint(family)), Oracle(checkpoint(family), weights)))
+    p, q = (
+        np.array([o(row)[:-1] for row in ids])
+        for o in (Oracle(checkpoint(family)), Oracle(checkpoint(family), weights))
+    )
     perplexity = lambda logprobs: np.exp(-np.take_along_axis(logprobs, ids[:, 1:, None], -1).mean())  # noqa: E731
-    expected = {"kl": (np.exp(p) * (p - q)).sum(-1).mean(), "top_token_agreement": (p.argmax(-1) == q.argmax(-1)).mean()}
+    expected = {
+        "kl": (np.exp(p) * (p - q)).sum(-1).mean(),
+        "top_token_agreement": (p.argmax(-1) == q.argmax(-1)).mean(),
+    }
     expected |= {"original_perplexity": perplexity(p), "perplexity": perplexity(q), "tokens": 248}
     assert {key: tuned[key] for key in expected} == pytest.approx(expected, rel=1e-3)
 
@@ -118,7 +129,9 @@ def test_compensation_survives_dead_inputs_and_empty_groups():
     weight, x = rng.normal(size=(8, 64)).astype("f"), (rng.normal(size=(999, 8)) @ rng.normal(size=(8, 64))).astype("f")
     weight[0], x[:, :3] = 0, 0
     groups = jnp.asarray(weight).reshape(8, 2, 32)
-    nearest, compensated = (to_dense(d.finish()) for d in (rounding.nearest(groups), rounding.compensated(groups, x.T @ x)))
+    nearest, compensated = (
+        to_dense(d.finish()) for d in (rounding.nearest(groups), rounding.compensated(groups, x.T @ x))
+    )
     assert np.square(x @ (compensated - weight).T).sum() < 0.5 * np.square(x @ (nearest - weight).T).sum()
     assert not np.asarray(compensated[0]).any()
     assert np.isfinite(to_dense(rounding.compensated(groups, np.zeros((64, 64), "f")).finish())).all()

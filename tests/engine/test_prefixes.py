@@ -11,7 +11,9 @@ from oracle import Oracle
 def test_on_and_off_agree_under_eviction_and_preemption(checkpoint, family):
     probe = tiny.engine(checkpoint(family), max_num_seqs=1)._capacity
     size = 384 // probe.limits.block_size * probe.page_bytes + 6 * probe.slot_bytes
-    on, off = (tiny.engine(checkpoint(family), kv_cache_memory_bytes=size, enable_prefix_caching=c) for c in (True, False))
+    on, off = (
+        tiny.engine(checkpoint(family), kv_cache_memory_bytes=size, enable_prefix_caching=c) for c in (True, False)
+    )
     stems, ends, oracle = tiny.prompts(128, 70, 130, 64), tiny.prompts(1, 9, 30, seed=1), Oracle(checkpoint(family))
     cached = []
     for stem, length in zip([*stems, stems[0]], (4, 110, 4, 4, 4), strict=True):

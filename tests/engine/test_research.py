@@ -44,7 +44,11 @@ def test_text_scores_as_its_ids_do(llm):
 
 @pytest.mark.parametrize(
     ("context", "continuations", "message"),
-    [("", ["a"], "context is empty"), ("a", ["b", ""], "continuation 1 is empty"), ("a" * 250, ["b" * 7], "257 tokens")],
+    [
+        ("", ["a"], "context is empty"),
+        ("a", ["b", ""], "continuation 1 is empty"),
+        ("a" * 250, ["b" * 7], "257 tokens"),
+    ],
 )
 def test_what_can_not_be_scored(llm, context, continuations, message):
     with pytest.raises(RequestError, match=message):

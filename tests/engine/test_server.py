@@ -97,11 +97,16 @@ def test_chat_whole_and_streamed(served, engine):
     settings = {"n": 2, "seed": 1, "temperature": 1, "logprobs": True, "top_logprobs": 2}
     (expected,) = engine.chat(HI, SamplingParams(n=2, seed=1, max_tokens=9, logprobs=2))
     whole = served.client.chat.completions.create(**CHAT | settings)
-    *chunks, last = served.client.chat.completions.create(**CHAT | settings, stream=True, stream_options={"include_usage": True})
+    *chunks, last = served.client.chat.completions.create(
+        **CHAT | settings, stream=True, stream_options={"include_usage": True}
+    )
     for output, choice in zip(expected.outputs, whole.choices, strict=True):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == output.index]
         assert choice.message.content == "".join(piece.delta.content for piece in own) == output.text
-        assert (own[0].delta.role, own[-1].finish_reason, choice.finish_reason) == ("assistant", *[output.finish_reason] * 2)
+        assert (own[0].delta.role, own[-1].finish_reason, choice.finish_reason) == (
+            "assistant",
+            *[output.finish_reason] * 2,
+        )
         for entries in (choice.logprobs.content, [entry for piece in own for entry in piece.logprobs.content]):
             assert sum(entry.logprob for entry in entries) == pytest.approx(output.cumulative_logprob, abs=1e-3)
             assert {len(entry.top_logprobs) for entry in entries} == {2}
@@ -111,8 +116,13 @@ def test_chat_whole_and_streamed(served, engine):
 
 def test_completions_whole_streamed_and_echoed(served, engine):
     body = {"model": "tiny", "prompt": ["ab", "cde"], "temperature": 0, "logprobs": 1}
-    expected = [r.outputs[0].text for r in engine.generate(body["prompt"], SamplingParams(temperature=0, max_tokens=16))]
-    whole, chunks = served.client.completions.create(**body), list(served.client.completions.create(**body, stream=True))
+    expected = [
+        r.outputs[0].text for r in engine.generate(body["prompt"], SamplingParams(temperature=0, max_tokens=16))
+    ]
+    whole, chunks = (
+        served.client.completions.create(**body),
+        list(served.client.completions.create(**body, stream=True)),
+    )
     for index, choice in enumerate(whole.choices):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
         assert choice.text == "".join(piece.text for piece in own) == expected[index]
@@ -155,7 +165,11 @@ def test_tool_calls(served, engine, monkeypatch, choice, script):
         replies = stream.get_final_completion(), served.client.chat.completions.create(**body)
     for reply in replies:
         (call,), ending = reply.choices[0].message.tool_calls, reply.choices[0].finish_reason
-        assert (call.function.name, json.loads(call.function.arguments), ending) == ("f", {"city": "Oslo"}, "tool_calls")
+        assert (call.function.name, json.loads(call.function.arguments), ending) == (
+            "f",
+            {"city": "Oslo"},
+            "tool_calls",
+        )
         assert not reply.choices[0].message.content
     history = [*HI, reply.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "cold"}]
     assert served.client.chat.completions.create(**CHAT | {"messages": history}).choices
@@ -173,7 +187,11 @@ def test_models_health_metrics_and_the_key(served):
 
     before, usage, after = metrics(), served.client.chat.completions.create(**CHAT).usage, metrics()
     names = ("prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count")
-    assert [after[f"headrace:{n}"] - before[f"headrace:{n}"] for n in names] == [usage.prompt_tokens, usage.completion_tokens, 1]
+    assert [after[f"headrace:{n}"] - before[f"headrace:{n}"] for n in names] == [
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        1,
+    ]
 
 
 BAD = [

@@ -37,7 +37,8 @@ def test_calls(text, content, arguments):
 
 
 @pytest.mark.parametrize(
-    "text", ["a < b \n", JSON[:-3], JSON.replace('"f"', '"g"'), JSON.replace("}}", "}"), tags(s=1).replace("</par", "<")]
+    "text",
+    ["a < b \n", JSON[:-3], JSON.replace('"f"', '"g"'), JSON.replace("}}", "}"), tags(s=1).replace("</par", "<")],
 )
 def test_what_is_no_call_stays_content(text):
     assert find([text]) == find(list(text)) == (text, [])

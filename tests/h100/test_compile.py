@@ -87,7 +87,9 @@ def test_int4_matmul(h100, compile_for, rows, outputs, inputs, group):
     assert "mosaic_gpu" in compiled.as_text()
 
 
-@pytest.mark.parametrize(("name", "dim"), [(name, 256) for name in sorted(PALLAS.pallas)] + [("attention", 64), ("attention", 128)] * HOPPER)
+@pytest.mark.parametrize(
+    ("name", "dim"), [(name, 256) for name in sorted(PALLAS.pallas)] + [("attention", 64), ("attention", 128)] * HOPPER
+)
 def test_each_kernel(h100, compile_for, name, dim):
     config = parse_config(REFERENCE_SETTINGS)
     config = dataclasses.replace(config, attention=dataclasses.replace(config.attention, head_dim=dim))
@@ -105,7 +107,10 @@ def test_whole_step(h100, compile_for, quantized, shape):
     capacity = plan_capacity(config, form, PALLAS, EngineOptions(), GPU_DEFAULTS, Memory(64 * 10**9, 64 * 10**9))
     programs = Programs(abstract_params(config, form), capacity.limits, capacity.max_len, PALLAS)
     compiled = compile_for(lambda: programs.lower(shape, h100))
-    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == (24 + 8 * HOPPER) * (1 + (shape.kind == "prefill")) + 128 * quantized
+    assert (
+        compiled.as_text().count('custom_call_target="mosaic_gpu')
+        == (24 + 8 * HOPPER) * (1 + (shape.kind == "prefill")) + 128 * quantized
+    )
 
     memory, cache = compiled.memory_analysis(), jax.eval_shape(programs.new_cache)
     assert memory.alias_size_in_bytes >= size_in_bytes(cache)

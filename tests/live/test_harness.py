@@ -35,7 +35,13 @@ TASKS = {
 def test_the_same_scores_as_the_hf_backend(tmp_path):
     story = " ".join(f"The road from {city} leads out of {country}." for country, city in CAPITALS.items())
     documents = [
-        {"country": country, "capital": city, "answer": 1, "choices": ["Sydney", city, "Istanbul"], "text": story[i * 40 :]}
+        {
+            "country": country,
+            "capital": city,
+            "answer": 1,
+            "choices": ["Sydney", city, "Istanbul"],
+            "text": story[i * 40 :],
+        }
         for i, (country, city) in enumerate(CAPITALS.items())
     ]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, documents)))
@@ -47,7 +53,9 @@ def test_the_same_scores_as_the_hf_backend(tmp_path):
     flags = [f"--tasks={','.join(TASKS)}", f"--include_path={tmp_path}", f"--output={tmp_path / 'ours.json'}"]
     assert main(["eval", *flags, "--dtype=float32", "--max_model_len=65", "--max_num_seqs=8"]) == 0
     ours = json.loads((tmp_path / "ours.json").read_text())
-    model = lm_eval.api.registry.get_model("hf")(tiny.SMOLLM2, dtype="float32", device="cpu", max_length=64, batch_size=8)
+    model = lm_eval.api.registry.get_model("hf")(
+        tiny.SMOLLM2, dtype="float32", device="cpu", max_length=64, batch_size=8
+    )
     manager, start = TaskManager(include_path=str(tmp_path), include_defaults=False), time.time()
     theirs = lm_eval.simple_evaluate(model, tasks=list(TASKS), task_manager=manager)
     print(f"headrace: {ours['seconds']:.1f} s; hf: {time.time() - start:.1f} s")
@@ -58,5 +66,7 @@ def test_the_same_scores_as_the_hf_backend(tmp_path):
         assert {key: ours["results"][name][key] for key in scores} == pytest.approx(scores, rel=1e-4)
     replies = [[sample["filtered_resps"] for sample in run["samples"]["generation"]] for run in (ours, theirs)]
     assert replies[0] == replies[1]
-    logprobs = [[r[0] for sample in run["samples"]["choice"] for r in sample["filtered_resps"]] for run in (ours, theirs)]
+    logprobs = [
+        [r[0] for sample in run["samples"]["choice"] for r in sample["filtered_resps"]] for run in (ours, theirs)
+    ]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)

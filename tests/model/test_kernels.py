@@ -21,7 +21,7 @@ from headrace.model.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.formats import WeightFormat
 from headrace.model.kernels import Kernels, attention, deltanet, select
 from headrace.model.kernels.linear import matmul
-from oracle import Oracle, delta_rule, log_softmax, silu, round_to_int4
+from oracle import Oracle, delta_rule, log_softmax, round_to_int4, silu
 
 ON_HOPPER = select._platform_obstacle(jax.devices()[0]) is None and select._is_hopper(jax.devices()[0])
 REFERENCE = parse_config(REFERENCE_SETTINGS)
@@ -91,7 +91,9 @@ def test_deltanet_with_decodes_prompts_and_a_snapshot(kernels):
     state, window, qkv, taps = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
     decay, beta = rng.uniform(0.5, 1, size=(2, len(qkv), 2)).astype(np.float32)
     mix = jax.jit(deltanet.mix, static_argnums=(6, 7, 8))
-    pool, got = jax.device_get(mix(RecurrentState(state, window), qkv, np.log(decay), beta, taps, batch, d, kernels, 64))
+    pool, got = jax.device_get(
+        mix(RecurrentState(state, window), qkv, np.log(decay), beta, taps, batch, d, kernels, 64)
+    )
     state[0], window[0], expected = 0, 0, np.zeros(got.shape)
     for row, slot in [(row, slot) for row, slot in enumerate(batch.slots.tolist()) if slot >= 0]:
         inputs = np.vstack([window[slot], qkv[row]])

@@ -73,6 +73,11 @@ def test_arrivals_are_poisson():
 
 
 def test_a_target_is_met_missed_or_unmeasured():
-    runs = {"bf16": {"figures": [{"name": "decoding, 256 in", "value": 300}, {"name": "decoding, 32768 in", "value": 210}]}}
+    runs = {
+        "bf16": {"figures": [{"name": "decoding, 256 in", "value": 300}, {"name": "decoding, 32768 in", "value": 210}]}
+    }
     verdicts = [targets.judge(target, runs) for target in targets.TARGETS]
-    assert [(v["value"], v["verdict"]) for v in verdicts if v["verdict"] != "unmeasured"] == [(300, "met"), (70, "missed")]
+    assert [(v["value"], v["verdict"]) for v in verdicts if v["verdict"] != "unmeasured"] == [
+        (300, "met"),
+        (70, "missed"),
+    ]
