@@ -24,6 +24,9 @@ def matmul(x: jax.Array, weight: Weight, kernels: Kernels) -> jax.Array:
     rows = len(x)
     if rows == 1 and x.dtype == jnp.bfloat16 and not kernels.gpu:
         x = jnp.pad(x, ((0, 1), (0, 0)))  # on a CPU, JAX 0.10 widens the whole matrix for a single row
+    if rows <= 64 and x.dtype == jnp.float32 and not kernels.gpu:
+        # A CPU repacks the right operand for each product, which few rows don't repay. The barrier keeps this order.
+        return jax.lax.optimization_barrier(contract("oi,ri->or", weight, x)).T
     return contract("ri,oi->ro", x, weight)[:rows]
 
 

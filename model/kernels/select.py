@@ -61,8 +61,8 @@ def example_batch() -> tuple[Batch, np.ndarray]:
     slots = np.array([3, NO_SLOT, 1] + [0] * 69 + [2] * 2 + [NO_SLOT] * 6, np.int32)
     positions = np.array([260, 0, 63, *range(69), 64, 65] + [0] * 6, np.int32)
     fields: Any = [3, 67, 72, 0], [64, 5, 2, 0], [NO_SLOT, 0, 4, 0], [4, NO_SLOT, NO_SLOT, 0]
-    rows = map(jnp.asarray, (slots * 0, positions, slots, table[slots, positions // 64]))
-    return Batch(*rows, jnp.int32(3), Blocks(jnp.int32(3), *jnp.array(fields))), table  # type: ignore[call-arg]
+    batch: Any = slots * 0, positions, slots, table[slots, positions // 64], 3
+    return Batch(*map(jnp.asarray, batch)).replace(blocks=Blocks(jnp.int32(3), *jnp.array(fields))), table
 
 
 def _attention_example(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:
@@ -152,7 +152,7 @@ def _platform_obstacle(device: Any) -> str | None:
 
 
 def check_once(name: str, config: ModelConfig, device: Any, verdicts: Path) -> str | None:
-    """A pass is kept as an empty file, named for all that it depends on. A failure may be passing, so it is not kept."""
+    """A pass is kept as an empty file, named for all that it depends on. A failure may not last, and isn't kept."""
     code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     versions = jax.__version__, jax.lib.__version__, device.client.platform_version
     facts = code, versions, device.device_kind, config.attention, config.deltanet
