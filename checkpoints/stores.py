@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -96,6 +97,17 @@ def read_manifest(folder: Path) -> dict[str, _Listed]:
         raise CheckpointError(f"{path} is damaged ({explain(error)}); copy or make the checkpoint again") from None
 
 
+@contextlib.contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Orbax logs through absl, which configures the program's root logger if it finds no handler there."""
+    stand_in = logging.NullHandler()
+    logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
+
+
 class OrbaxStore:
     """The manifest lists each tensor with a checksum, since Orbax would not notice a changed byte."""
 
@@ -105,17 +117,21 @@ class OrbaxStore:
         if not self._path.is_dir():
             raise CheckpointError(f"{self._path} is missing; copy the checkpoint's whole folder")
         self.entries = [Entry(self._path, name, each.shape, each.dtype) for name, each in self._listed.items()]
+        self._ahead: dict[str, np.ndarray] = {}
 
     @functools.cached_property
     def _checkpointer(self) -> Any:
         return _orbax().PyTreeCheckpointer()
 
     def read(self, entry: Entry) -> np.ndarray:
-        ocp, name = _orbax(), entry.name
-        how = {name: ocp.RestoreArgs(restore_type=np.ndarray)}
+        """A restore parses every tensor's metadata, so a layer's tensors are restored together."""
+        name = entry.name
         try:
-            request = ocp.args.PyTreeRestore(item={name: 0}, restore_args=how, partial_restore=True)
-            array = self._checkpointer.restore(self._path, args=request)[name]
+            if name not in self._ahead:
+                self._ahead.clear()
+                layer = re.match(r"layers\.\d+\.", name)
+                self._ahead = self._restore([n for n in self._listed if n.startswith(layer[0])] if layer else [name])
+            array = self._ahead.pop(name)
             problem = None if _listing(array) == self._listed[name] else "its checksum differs"
         except Exception as error:  # Orbax and TensorStore raise many kinds
             problem = str(error.__cause__ or error).strip().partition("\n")[0][:300] or type(error).__name__
@@ -123,7 +139,15 @@ class OrbaxStore:
             raise CheckpointError(f"{name} of {self._path} is damaged ({problem}); copy or make the checkpoint again")
         return array
 
+    @_root_logger_kept()
+    def _restore(self, names: list[str]) -> dict[str, np.ndarray]:
+        ocp = _orbax()
+        how = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        request = ocp.args.PyTreeRestore(item=dict.fromkeys(names, 0), restore_args=how, partial_restore=True)
+        return self._checkpointer.restore(self._path, args=request)
+
     @staticmethod
+    @_root_logger_kept()
     def write(folder: Path, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """Returns the manifest."""
         ocp = _orbax()

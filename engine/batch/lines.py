@@ -269,6 +269,8 @@ def _read_cell(name: str, text: str) -> Any:
     word = text.strip()
     if word.lower() in ("", "true", "false"):
         return {"": None, "true": True, "false": False}[word.lower()]
+    if re.search("token|seed|top_k", name) and re.fullmatch(r"[1-9]\d{0,2}\.000", word):
+        return text  # 1.000 is one, or a thousand
     if re.fullmatch(r"-?(0,\d+|\d+,\d\d?)", word):  # a decimal comma. 1,000 could mean either, and is refused
         word = word.replace(",", ".")
     if re.fullmatch(r"[-+]?\d{1,30}", word):

@@ -1,6 +1,7 @@
 """The native checkpoint: saving, damage, and the first format version."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -105,3 +106,9 @@ def test_a_save_that_was_killed_between_its_two_renames(tmp_path):
     shutil.copytree(VERSION_1, tmp_path / ".model.saving" / "earlier")
     with pytest.raises(CheckpointError, match="interrupted; the earlier checkpoint is whole"):
         LLM(tmp_path / "model")
+
+
+def test_loading_leaves_the_root_logger_alone(monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    load_params(VERSION_1)
+    assert not logging.root.handlers
