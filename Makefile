@@ -20,7 +20,7 @@ define environment
 	@touch $@
 endef
 
-.PHONY: run test lint test-live check-h100 check-wheel
+.PHONY: run test lint test-live test-reference test-tools check-h100 check-wheel
 
 run: .venv/installed
 	@.venv/bin/headrace chat --prompt="$$PROMPT" --temperature=0 --max_tokens=256 $(FLAGS)
@@ -36,14 +36,21 @@ lint: .venv/installed
 	MYPYPATH=build/types .venv/bin/mypy --explicit-package-bases \
 		$(addprefix -p headrace.,checkpoints engine model sched scripts)
 
-# Python 3.11 gets JAX 0.10, whose CPU backend copies arrays in other cases, so the memory tests run here too.
-test-live: .venv-live/installed
-	HEADRACE_TEST_OPTIMISED=1 .venv-live/bin/pytest -q -n 2 tests/live tests/engine/test_capacity.py tests/engine/test_text.py
+test-live: test-reference test-tools
 
+# Against transformers. Python 3.11 gets JAX 0.10, whose CPU backend copies arrays in other cases, so the memory tests
+# run here too.
+test-reference: .venv-live/installed
+	HEADRACE_TEST_OPTIMISED=1 .venv-live/bin/pytest -q tests/live/test_transformers.py tests/engine/test_capacity.py
+
+test-tools: .venv-live/installed
+	.venv-live/bin/pytest -q tests/live tests/engine/test_text.py --ignore=tests/live/test_transformers.py
+
+check-h100: export HEADRACE_TEST_OPTIMISED = 1
+check-h100: export JAX_PLATFORMS = cpu
 check-h100: .venv-h100/installed
-	HEADRACE_TEST_OPTIMISED=1 JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q tests/h100
-	for card in A100 A10G L4; do HEADRACE_CARD=$$card HEADRACE_TEST_OPTIMISED=1 JAX_PLATFORMS=cpu \
-		.venv-h100/bin/pytest -q tests/h100 -k each_kernel || exit; done
+	.venv-h100/bin/pytest -q tests/h100
+	for card in A100 A10G L4; do HEADRACE_CARD=$$card .venv-h100/bin/pytest -q tests/h100 -k each_kernel || exit; done
 
 # Builds a wheel of the tracked files and answers a question with it, outside the checkout.
 check-wheel: .venv/installed
