@@ -91,7 +91,9 @@ def _plain_message(message: object, index: int) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"message {index} must be a mapping with a role and content, not {brief(message)}")
     if not re.fullmatch("[a-z_]+", message["role"]):  # most templates would write it into the prompt as it is
-        raise RequestError(f"message {index} has the role {brief(message['role'])}; use system, user, assistant or tool")
+        raise RequestError(
+            f"message {index} has the role {brief(message['role'])}; use system, user, assistant or tool"
+        )
     content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list | tuple):
         content = "".join(_part_text(part, index) for part in content)

@@ -125,6 +125,8 @@ class HeadraceLM(TemplateLM):
         if length >= self.max_length:
             raise RequestError(f"max_gen_toks={length} leaves no room in {self.max_length} tokens; raise max_model_len")
         settings.setdefault("temperature", float(bool(given.get("do_sample"))))
+        if self._tokenizer.think_ids:  # it never binds, and it has the engine watch for a thought after a prompt of ids
+            settings.setdefault("thinking_token_budget", length)
         try:
             params = SamplingParams(max_tokens=length, stop=[stop for stop in stops if stop], **settings)
         except OptionError as error:

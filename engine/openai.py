@@ -91,6 +91,8 @@ class Call:
 def make_call(url: str, prompts: list[Prompt], fields: Mapping[str, Any], defaults: SamplingParams) -> Call:
     """`fields` has no nulls."""
     params, tools = sampling_params(fields, defaults), ToolUse.of(fields)
+    if tools and not params.detokenize:
+        raise RequestError("tool calls are read from the text; leave detokenize on")
     if tools and tools.required:
         params = params.clone(structured_outputs={"json": tools.reply_schema()})
     elif tools and params.structured_outputs:

@@ -5,7 +5,9 @@ Qwen's models write a call between <tool_call> tags, as JSON or, from Qwen3.5 on
 """
 
 import contextlib
+import functools
 import json
+import operator
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -121,7 +123,8 @@ class CallFinder:
 
     def _listed(self) -> tuple[str, list[ToolCall]]:
         with contextlib.suppress(ValueError, RecursionError):  # it was cut short
-            calls = [ToolCall(call["name"], _as_json(call["arguments"])) for call in json.loads(self._held)]
+            listed, _ = json.JSONDecoder().raw_decode(self._held.lstrip())  # the end token may follow
+            calls = [ToolCall(call["name"], _as_json(call["arguments"])) for call in listed]
             self.found = len(calls)
             return "", calls
         return self._held, []
@@ -140,18 +143,19 @@ class CallFinder:
         if not (function := _FUNCTION.fullmatch(body)):
             return None
         (name, rest), arguments, at = function.groups(), {}, 0
-        schemas = self._use.schemas.get(name, {}).get("properties")
+        root = self._use.schemas.get(name, {})
+        schemas = root.get("properties")
         while at < len(rest.rstrip()):
             if not (parameter := _PARAMETER.match(rest, at)):
                 return None
             key, at = parameter[1], parameter.end()
-            arguments[key] = _typed(parameter[2], schemas.get(key) if isinstance(schemas, dict) else None)
+            arguments[key] = _typed(parameter[2], _types(schemas.get(key) if isinstance(schemas, dict) else None, root))
         return {"name": name, "arguments": arguments}
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, types: list[Any]) -> Any:
     """Tags carry no types, so the schema says whether 42 is a number. The template spells True and None as Python."""
-    types, word = _types(schema), {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
+    word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
     if "string" in types and not ("null" in types and word == "null"):
         return text
     with contextlib.suppress(ValueError, RecursionError):
@@ -160,15 +164,21 @@ def _typed(text: str, schema: Any) -> Any:
     return text
 
 
-def _types(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-
-    def listed(key: str) -> list[Any]:
-        return schema[key] if isinstance(schema.get(key), list) else [schema[key]] if key in schema else []
-
-    inner = [each for key in ("anyOf", "oneOf") for option in listed(key) for each in _types(option)]
-    return listed("type") + inner + ["string" for value in listed("enum") + listed("const") if isinstance(value, str)]
+def _types(schema: Any, root: dict[str, Any]) -> list[Any]:
+    """Those that a schema allows, through its alternatives and its references into `root`."""
+    types, pending, followed = [], [schema], set()
+    while pending:
+        if not isinstance(node := pending.pop(), dict):
+            continue
+        listed = {key: value if isinstance(value, list) else [value] for key, value in node.items()}
+        types += listed.get("type", [])
+        types += ["string" for key in ("enum", "const") for value in listed.get(key, []) if isinstance(value, str)]
+        pending += [option for key in ("anyOf", "oneOf", "allOf") for option in listed.get(key, [])]
+        if isinstance(path := node.get("$ref"), str) and path not in followed:
+            followed.add(path)
+            with contextlib.suppress(LookupError, TypeError):
+                pending.append(functools.reduce(operator.getitem, path.split("/")[1:], root))
+    return types
 
 
 def _as_json(value: Any) -> str:

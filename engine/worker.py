@@ -100,7 +100,7 @@ class Worker:
         self._send(news)
 
     def _fail(self, error: Exception) -> None:
-        self.failure, tickets = error, dict.fromkeys(ticket for ticket, _ in self._owners.values())
+        self.failure, tickets = self.failure or error, dict.fromkeys(ticket for ticket, _ in self._owners.values())
         with contextlib.suppress(Exception):  # whatever state the engine is in, the callers must hear
             self._loop.abort(self._owners)
         self._owners.clear()

@@ -1,5 +1,6 @@
 """An engine that takes lines in batches, from several threads at once, so that it stays full between them."""
 
+import json
 import os
 import queue
 import secrets
@@ -21,6 +22,7 @@ from .options import BatchOptions
 from .streams import Record
 
 _LINE_OPTIONS = ("prompt_column", "template", "id_column", "chat", "system", "enable_thinking", "chat_template_kwargs")
+_DETAILS = ("stop_reason", "reasoning_truncated", "tool_calls", "token_ids", "logprobs", "prompt_logprobs", "choices")
 
 
 class Replica:
@@ -79,14 +81,17 @@ class BatchPredictor:
         lines = []
         for number, cells in enumerate(zip(*columns.values(), strict=True), start=1):
             fields = dict(zip(columns, map(_plain, cells), strict=True))
-            name = fields.get(id_column, uuid.uuid4().hex)
-            lines.append(Line(Record(number, number, fields), False, name, dict(fields)))
+            name = fields[id_column] if self._seeded else uuid.uuid4().hex  # it only picks the random stream
+            name = int(name) if isinstance(name, float) and name.is_integer() else name
+            error = f"its {id_column} is missing, and a seeded row needs one" if name in (None, "") else None
+            lines.append(Line(Record(number, number, fields), False, name, dict(fields), error=error))
         done = self._replica.run(lines, None)
         results = [{} if line.error else each.result for line, each in zip(lines, done, strict=True)]
         for key in ("text", "reasoning", "finish_reason"):
             columns[key if key != "text" else "generated_text"] = np.array([r.get(key) or "" for r in results], object)
         for key in ("prompt_tokens", "completion_tokens"):
             columns[key] = np.array([each.usage[key] for each in done], np.int64)
+        columns["details"] = np.array([json.dumps({k: r[k] for k in _DETAILS if k in r}) for r in results], object)
         return columns | {"error": np.array([line.error or "" for line in lines], object)}
 
 

@@ -109,11 +109,14 @@ class Exchange(Response):
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> int:
         service, data = self._service, await _body(Request(scope, receive))
+        full = Refusal(429, "queue_full", "the server's queue is full; try again shortly", {"Retry-After": "1"})
         if service.room <= 0:
-            raise Refusal(429, "queue_full", "the server's queue is full; try again shortly", {"Retry-After": "1"})
+            raise full
         self._hold(1)
         call, prepared = await asyncio.to_thread(service.read, self._url, data)
         del data
+        if service.room < 0:  # another request turned out to be many
+            raise full
         self._hold(len(prepared) * call.params.n - 1)
         self._ticket = Ticket(prepared, self._deliver, call.stream)
         service.worker.submit(self._ticket)

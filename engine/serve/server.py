@@ -74,7 +74,11 @@ class Server(uvicorn.Server):
         log.info("Finishing the open requests, for up to %g s. A second signal stops at once", seconds)
         late = Refusal(503, "shutting_down", "the server stopped before this request was finished")
         timer = asyncio.get_running_loop().call_later(seconds, worker.fail, late)
-        await super().shutdown(sockets)
+        draining = asyncio.ensure_future(super().shutdown(sockets))
+        while not (await asyncio.wait([draining], timeout=0.1))[0]:
+            for connection in list(self.server_state.connections) if self.force_exit else ():
+                connection.transport.abort()  # asyncio would wait for it
+        await draining
         timer.cancel()
         await asyncio.to_thread(worker.close)
         self.failed = worker.failure not in (None, late)

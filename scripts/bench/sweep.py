@@ -65,16 +65,22 @@ def _max_num_seqs(rig: Rig, caps: list[float]) -> Iterator[Point]:
 def _chunked_prefill(rig: Rig, budgets: list[float]) -> Iterator[Point]:
     """The load's prompts land at once on six running streams. Gaps count until the last has its first token."""
     load, longest = rig.load, rig.options.max_model_len or rig.load.longest
+    seed = rig.options.seed or 0
     for budget in [*map(int, budgets or ((512, 1024, 2048) if rig.gpu else (128, 256, 512))), None]:
         step = {"max_num_batched_tokens": budget or longest, "enable_chunked_prefill": bool(budget)}
         with rig.engine(max_num_seqs=6 + load.num_prompts, **step) as llm:
             vocab, short = llm._frontend.vocab_size, min(64, longest // 8 + 1)
-            streams, long = Load(6, short, longest - short).visits(vocab, None, 0), load.visits(vocab, None, 1)
+            streams, long = (
+                Load(6, short, longest - short).visits(vocab, None, seed),
+                load.visits(vocab, None, seed + 1),
+            )
             for visit in long:
                 visit.sent = np.inf
 
             in_process.play(llm, streams + long, functools.partial(_land, streams, long))
         gaps = 1e3 * np.array(traffic.gaps(streams, long[0].sent, max(visit.chunks[0] for visit in long)))
+        if not len(gaps):
+            raise OptionError("the streams ended before the long prompts came; raise --input_len")
         waits = [1e3 * visit.latencies()["ttft"] for visit in long]
         figures = {"median_itl_ms": np.median(gaps), "p99_itl_ms": traffic.p99(gaps), "mean_ttft_ms": np.mean(waits)}
         yield {"x": budget or "off"} | {key: float(value) for key, value in figures.items()}

@@ -43,7 +43,7 @@ class Load:
 
     def visits(self, vocab: int, rate: float | None, seed: int) -> list[Visit]:
         """Poisson arrivals. With no rate, all come at once."""
-        rng, ratio = np.random.default_rng(seed), self.range_ratio
+        rng, ratio = np.random.default_rng(seed % 2**64), self.range_ratio
         inputs, outputs = (
             rng.integers(max(int(n * (1 - ratio)), 1), int(n * (1 + ratio)), self.num_prompts, endpoint=True).tolist()
             for n in (self.input_len, self.output_len)

@@ -323,6 +323,8 @@ def test_prompt_logprobs_reach_the_result(job, llm):
 
 def test_cells_that_could_be_misread_are_refused(checkpoint, tmp_path):
     turn = '"[{""role"": ""User"", ""content"": ""a""}]"'
-    (tmp_path / "in.csv").write_text(f"messages,max_tokens,temperature\n{turn.lower()},1.000,\n{turn},,\n{turn.lower()},1.0,1.000")
+    (tmp_path / "in.csv").write_text(
+        f"messages,max_tokens,temperature\n{turn.lower()},1.000,\n{turn},,\n{turn.lower()},1.0,1.000"
+    )
     first, second = (result["error"]["message"] for result in check_batch(checkpoint("qwen3_5"), tmp_path / "in.csv"))
     assert ("max_tokens='1.000'" in first, "the role 'User'" in second) == (True, True)

@@ -267,8 +267,19 @@ def test_shutting_down_drains(engine, gate, seconds, status):
     assert not served.server.failed
 
 
-def test_when_the_engine_dies_every_request_hears_of_it(engine, gate, monkeypatch):
+def test_a_second_signal_stops_at_once(engine, gate):
     with contextlib.closing(Served(engine)) as served:
+        connection = served.send("/v1/completions", LONG | {"stream": False})
+        wait_until(lambda: engine.stats().waiting)
+        for _ in range(2):
+            served.server.handle_exit(2, None)
+        with pytest.raises(ConnectionError):
+            connection.getresponse()
+        gate.open()
+
+
+def test_when_the_engine_dies_every_request_hears_of_it(engine, gate, monkeypatch):
+    with contextlib.closing(Served(engine, drain_seconds=0)) as served:
         whole = served.send("/v1/completions", LONG | {"stream": False})
         stream = served.client.chat.completions.create(**CHAT, stream=True)
         wait_until(lambda: served.server._service.room == 1026)

@@ -8,7 +8,8 @@ from headrace.engine.tools import CallFinder, ToolUse
 from hypothesis import given
 
 TYPES = {"s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}, "o": {"type": "object"}}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": TYPES}}}]
+SCHEMA = {"properties": TYPES | {"e": {"$ref": "#/$defs/e"}}, "$defs": {"e": {"enum": ["1"], "$ref": "#/$defs/e"}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 JSON = '<tool_call>\n{"name": "f", "arguments": {"s": "é"}}\n</tool_call>'
 
 
@@ -29,7 +30,7 @@ def find(pieces, **fields):
         (f"Sure.\n\n{JSON}\n{tags()}\n", "Sure.", [{"s": "é"}, {}]),
         (tags(s=42, n=42, b=True, o='{"a": [1]}'), "", [{"s": "42", "n": 42, "b": True, "o": {"a": [1]}}]),
         (tags(s="  a\n\n</parameter> b\n"), "", [{"s": "  a\n\n</parameter> b\n"}]),
-        (tags(n="NaN"), "", [{"n": "NaN"}]),
+        (tags(n="NaN", e=1), "", [{"n": "NaN", "e": "1"}]),
     ],
 )
 def test_calls(text, content, arguments):
@@ -42,6 +43,10 @@ def test_calls(text, content, arguments):
 )
 def test_what_is_no_call_stays_content(text):
     assert find([text]) == find(list(text)) == (text, [])
+
+
+def test_a_required_call_before_the_end_token():
+    assert find(['[{"name": "f", "arguments": {}}]<|im_end|>'], tool_choice="required") == ("", [{}])
 
 
 def test_only_the_first_call_counts_when_parallel_calls_are_off():

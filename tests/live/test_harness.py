@@ -2,10 +2,12 @@
 
 import json
 import time
+import types
 
 import lm_eval
 import pytest
 import tiny
+from headrace.engine.harness import HeadraceLM
 from headrace.scripts.main import main
 from lm_eval.tasks import TaskManager
 
@@ -70,3 +72,8 @@ def test_the_same_scores_as_the_hf_backend(tmp_path):
         [r[0] for sample in run["samples"]["choice"] for r in sample["filtered_resps"]] for run in (ours, theirs)
     ]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+
+
+def test_a_thought_that_the_model_opens_is_left_out(llm):
+    settings = {"max_gen_toks": 4, "logit_bias": {tiny.THINK: 100}}
+    assert HeadraceLM(llm).generate_until([types.SimpleNamespace(args=("hi", settings))]) == [""]

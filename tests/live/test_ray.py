@@ -80,5 +80,10 @@ def test_the_predictor_answers_as_a_job_does(checkpoint, llm, tmp_path):
     columns = predictor({"id": np.array([7, 8]), "question": np.array(["hi", "x" * 300])})
     assert columns["generated_text"].tolist() == [results(tmp_path / "out.jsonl")[0]["text"], ""]
     assert (columns["id"].tolist(), columns["error"][0], "no room" in columns["error"][1]) == ([7, 8], "", True)
+    columns = predictor({"id": np.array([7, np.nan]), "question": ["hi", "hi"], "n": [2, 1]})
+    first, _ = json.loads(columns["details"][0])["choices"]
+    assert (first["text"], "id is missing" in columns["error"][1]) == (results(tmp_path / "out.jsonl")[0]["text"], True)
+    unseeded = BatchPredictor(checkpoint("qwen3_5"), SamplingParams(max_tokens=9), **tiny.OPTIONS)
+    assert len(set(unseeded({"id": [1, 1], "prompt": ["hi", "hi"]})["generated_text"])) == 2
     with pytest.raises(RequestError, match="no column 'id'"):
         predictor({"question": ["hi"]})
