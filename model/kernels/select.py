@@ -61,8 +61,8 @@ def example_batch() -> tuple[Batch, np.ndarray]:
     slots = np.array([3, NO_SLOT, 1] + [0] * 69 + [2] * 2 + [NO_SLOT] * 6, np.int32)
     positions = np.array([260, 0, 63, *range(69), 64, 65] + [0] * 6, np.int32)
     fields: Any = [3, 67, 72, 0], [64, 5, 2, 0], [NO_SLOT, 0, 4, 0], [4, NO_SLOT, NO_SLOT, 0]
-    batch: Any = slots * 0, positions, slots, table[slots, positions // 64], 3
-    return Batch(*map(jnp.asarray, batch)).replace(blocks=Blocks(jnp.int32(3), *jnp.array(fields))), table
+    rows: Any = jnp.array([slots * 0, positions, slots, table[slots, positions // 64]])
+    return Batch(rows[0], rows[1], rows[2], rows[3], jnp.int32(3), Blocks(jnp.int32(3), *jnp.array(fields))), table
 
 
 def _attention_example(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:
