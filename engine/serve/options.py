@@ -7,7 +7,8 @@ from ..options import EngineOptions, Float, Int, Options
 
 MAX_BODY_BYTES = 16 << 20
 MAX_CHOICES = 128  # prompts times n, in one request
-_GPU_STEP_TOKENS = 2048  # running streams wait for a whole step, so it is smaller than an offline job's
+# Running streams wait for a whole step, so it is smaller than an offline job's.
+_GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 2048, 128
 
 
 class ServeOptions(Options):
@@ -23,6 +24,7 @@ class ServeOptions(Options):
 
 def for_live_traffic(options: EngineOptions) -> EngineOptions:
     gpu = device.open_device(options.gpu_memory_utilization).platform != "cpu"
-    if gpu and options.enable_chunked_prefill and not options.max_num_batched_tokens:
-        return options.clone(max_num_batched_tokens=max(_GPU_STEP_TOKENS, 2 * (options.max_num_seqs or 0)))
+    if options.enable_chunked_prefill and not options.max_num_batched_tokens:
+        tokens = _GPU_STEP_TOKENS if gpu else _CPU_STEP_TOKENS
+        return options.clone(max_num_batched_tokens=max(tokens, 2 * (options.max_num_seqs or 0)))
     return options

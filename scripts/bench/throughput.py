@@ -57,8 +57,10 @@ def run(values: flags.Values) -> int:
     variants = {name: run for (name, on), run in zip(offered.items(), (sampled, file_job, uncached), strict=True) if on}
 
     def turn(seed: int) -> tuple[float, ...]:
-        """The variants take turns, so that a machine's drift touches them alike."""
-        return bench.generate(prompts(seed), params)[1], *(run(seed) for run in variants.values())
+        """The variants take turns, in an order that rotates, so that a machine's drift touches them alike."""
+        runs = [lambda seed: bench.generate(prompts(seed), params)[1], *variants.values()]
+        times = {i: runs[i](seed) for i in ((seed + step) % len(runs) for step in range(len(runs)))}
+        return tuple(times[i] for i in range(len(runs)))
 
     bench.generate(prompts(0), params)
     seconds, *others = bench.repeat(turn)
