@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from .pools import Pages, Slots, extend_keys
 
+_BLOCKS_AHEAD = 1.5  # of steps, that admission looks at. More leaves pages idle, and fewer lets in what is then preempted
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -167,16 +169,15 @@ class Scheduler:
                 budget -= count
         if not self.waiting or len(self.running) == self.limits.slots:
             return chunks
-        headroom, size = sum(map(self._headroom, self.running)), self.limits.block_size
+        size = self.limits.block_size
         while self.waiting and len(self.running) < self.limits.slots:
             sequence = next(iter(self.waiting))
             if sequence.group is not None and any(s.group not in (None, sequence.group) for s in self.running):
                 break
             shared, known = self._find_prefix(sequence)
-            headroom += self._headroom(sequence)
             needed = self._missing_pages(sequence, len(sequence.tokens)) - sum(p in self.pages.holders for p in shared)
             count = self._chunk_size(len(sequence.tokens) - len(shared) * size, budget)
-            if needed + headroom > self.pages.free or not count:
+            if not count or not self._has_room(sequence, needed):
                 break
             source = self._admit(sequence, shared, known)
             chunks.append(self._advance_prompt(sequence, count, source)._replace(shared=shared))
@@ -221,10 +222,25 @@ class Scheduler:
         sequence.slot = self.slots.take()
         return source
 
-    def _headroom(self, sequence: Sequence) -> int:
-        """A page kept free for a sequence that may outgrow its own, so that an admission isn't undone at once."""
-        held = max(len(sequence.pages), -(-len(sequence.tokens) // self.limits.block_size))
-        return int(sequence.max_len - 1 > held * self.limits.block_size)
+    def _has_room(self, newcomer: Sequence, needed: int) -> bool:
+        """Whether its pages are free, and the next steps need no preemption, so that admitting it isn't soon undone.
+
+        A sequence that reaches its `max_len` in those steps gives pages back, which spares keeping as many free.
+        """
+        size, free = self.limits.block_size, self.pages.free - needed
+        horizon = int(_BLOCKS_AHEAD * size)
+        if free < 0 or free >= -(-horizon // size) * (len(self.running) + 1):
+            return free >= 0
+        change = [0] * (horizon + 2)  # in the pages in use, by step
+        for s in (*self.running, newcomer):
+            written, left = max(s.computed, len(s.tokens)), s.unplanned - (not s.prefilled)
+            growth = range(-written % size + 1, min(left, horizon) + 1, size)
+            for step in growth:
+                change[step] += 1
+            if left < horizon:
+                own = needed if s is newcomer else sum(self.pages.holders[page] == 1 for page in s.pages)
+                change[max(left, 0) + 1] -= own + len(growth)
+        return max(itertools.accumulate(change)) <= free or not self.running
 
     def _chunk_size(self, rest: int, budget: int) -> int:
         """Prompts are cut only at block boundaries, so their blocks are the same whatever runs beside them."""
