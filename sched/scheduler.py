@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .pools import Pages, Slots, extend_keys
 
-_BLOCKS_AHEAD = 1.5  # of steps, that admission looks at. More leaves pages idle, and fewer lets in what is then preempted
+_MOST_OVERTAKES = 8  # by smaller requests, of one that waits for memory. One that was preempted is never overtaken
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)  # of its whole blocks
     branches: set[int] = field(default_factory=set)  # counts of blocks after which to take a snapshot
     lost: int = 0  # positions that it had when it was last preempted
+    overtaken: int = 0  # by later arrivals, while it waited
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # positions that are in the cache, or will be when the calls in flight end
@@ -158,7 +159,7 @@ class Scheduler:
             self._requeue(next(reversed(self.running)))
 
     def _plan_chunks(self, budget: int) -> list[Row]:
-        """Continues unfinished prompts, then admits waiting ones in order of arrival.
+        """Continues unfinished prompts, then admits waiting ones in order of arrival, as far as they fit.
 
         A prompt that is cut leaves less than a block of the budget. So whoever shares its prefix waits for it.
         """
@@ -167,21 +168,25 @@ class Scheduler:
             if count := self._chunk_size(len(sequence.tokens) - sequence.computed, budget):
                 chunks.append(self._advance_prompt(sequence, count, sequence.slot))
                 budget -= count
-        if not self.waiting or len(self.running) == self.limits.slots:
-            return chunks
-        size = self.limits.block_size
-        while self.waiting and len(self.running) < self.limits.slots:
-            sequence = next(iter(self.waiting))
+        passed: list[Sequence] = []  # those that memory has no room for
+        while len(passed) < min(len(self.waiting), _MOST_OVERTAKES) and len(self.running) < self.limits.slots:
+            sequence = next(itertools.islice(self.waiting, len(passed), None))
             if sequence.group is not None and any(s.group not in (None, sequence.group) for s in self.running):
                 break
             shared, known = self._find_prefix(sequence)
-            needed = self._missing_pages(sequence, len(sequence.tokens)) - sum(p in self.pages.holders for p in shared)
-            count = self._chunk_size(len(sequence.tokens) - len(shared) * size, budget)
-            if not count or not self._has_room(sequence, needed):
+            if not (count := self._chunk_size(len(sequence.tokens) - len(shared) * self.limits.block_size, budget)):
                 break
-            source = self._admit(sequence, shared, known)
-            chunks.append(self._advance_prompt(sequence, count, source)._replace(shared=shared))
-            budget -= count
+            needed = self._missing_pages(sequence, len(sequence.tokens)) - sum(p in self.pages.holders for p in shared)
+            if self._has_room(sequence, needed):
+                source = self._admit(sequence, shared, known)
+                chunks.append(self._advance_prompt(sequence, count, source)._replace(shared=shared))
+                budget -= count
+                for earlier in passed:
+                    earlier.overtaken += 1
+            else:
+                passed.append(sequence)
+            if any(earlier.lost or earlier.overtaken >= _MOST_OVERTAKES for earlier in passed):
+                break
         return chunks
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
@@ -223,24 +228,22 @@ class Scheduler:
         return source
 
     def _has_room(self, newcomer: Sequence, needed: int) -> bool:
-        """Whether its pages are free, and the next steps need no preemption, so that admitting it isn't soon undone.
+        """Whether its pages are free and the next block of steps needs no preemption, which would undo admitting it.
 
         A sequence that reaches its `max_len` in those steps gives pages back, which spares keeping as many free.
         """
         size, free = self.limits.block_size, self.pages.free - needed
-        horizon = int(_BLOCKS_AHEAD * size)
-        if free < 0 or free >= -(-horizon // size) * (len(self.running) + 1):
+        if free < 0 or free > len(self.running) or not self.running:
             return free >= 0
-        change = [0] * (horizon + 2)  # in the pages in use, by step
+        change = [0] * (size + 1)  # in the pages in use, by step
         for s in (*self.running, newcomer):
-            written, left = max(s.computed, len(s.tokens)), s.unplanned - (not s.prefilled)
-            growth = range(-written % size + 1, min(left, horizon) + 1, size)
-            for step in growth:
-                change[step] += 1
-            if left < horizon:
+            written, left = max(s.computed, len(s.tokens)), max(s.unplanned - (not s.prefilled), 0)
+            grows = (full := -written % size) < left
+            change[full] += grows
+            if left < size:
                 own = needed if s is newcomer else sum(self.pages.holders[page] == 1 for page in s.pages)
-                change[max(left, 0) + 1] -= own + len(growth)
-        return max(itertools.accumulate(change)) <= free or not self.running
+                change[left] -= own + grows
+        return max(itertools.accumulate(change)) <= free
 
     def _chunk_size(self, rest: int, budget: int) -> int:
         """Prompts are cut only at block boundaries, so their blocks are the same whatever runs beside them."""

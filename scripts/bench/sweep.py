@@ -142,7 +142,7 @@ SWEEPS = {
         _cache,
         "cache, as a share of what the batch needs",
         ("kv_cache_memory_bytes",),
-        (Load(32, 192, 64, 0.5), Load(200, 512, 512, 0.9)),
+        (Load(40, 128, 64, 0.5), Load(200, 512, 512, 0.9)),
         [_OUTPUT, _FULL, Panel("preemptions", {"preemptions": ""})],
     ),
     "weights": Sweep(

@@ -190,6 +190,25 @@ def test_admission_does_not_reserve_all_of_max_tokens():
     assert len(world.scheduler.schedule().chunks) == 4
 
 
+def test_small_requests_overtake_one_that_waits_for_memory_but_not_for_good():
+    world = world_of(pages=12, token_budget=64)
+    world.add(20, 28)
+    large = world.add(40, 44)
+    for i in range(40):
+        world.add(2, 4 + i % 5)
+    world.drain()
+    admitted = [row.sequence for plan in world.plans for row in plan.chunks]
+    assert 1 < admitted.index(large) <= 9
+
+
+def test_a_request_that_is_about_to_end_makes_room_for_the_next():
+    for max_len, admitted in ((17, 2), (24, 1)):
+        world = world_of(pages=6, token_budget=64)
+        world.add(15, max_len)
+        world.add(6, 20)
+        assert len(world.scheduler.schedule().chunks) == admitted
+
+
 def test_the_next_call_is_planned_before_the_last_comes_back():
     world = world_of()
     world.add(2, 100)
