@@ -20,13 +20,19 @@ define environment
 	@touch $@
 endef
 
-.PHONY: run test lint test-live test-reference test-tools check-h100 check-wheel
+.PHONY: run test test-slow lint test-live test-reference test-tools check-h100 check-wheel
 
 run: .venv/installed
 	@.venv/bin/headrace chat --prompt="$$PROMPT" --temperature=0 --max_tokens=256 $(FLAGS)
 
+# These compile programs that no other test shares.
+SLOW := tests/checkpoints/test_quantize.py tests/engine/test_parallel.py tests/scripts/test_bench.py
+
 test: .venv/installed
-	.venv/bin/pytest -q -n 2 --dist loadfile
+	.venv/bin/pytest -q -n 2 --dist loadfile $(addprefix --ignore=,$(SLOW))
+
+test-slow: .venv/installed
+	.venv/bin/pytest -q $(SLOW)
 
 # mypy needs the five folders under their namespace.
 lint: .venv/installed
