@@ -20,7 +20,7 @@ define environment
 	@touch $@
 endef
 
-.PHONY: run test test-slow lint test-live test-reference test-tools check-h100 check-wheel
+.PHONY: run test test-slow lint test-live test-reference test-examples test-tools check-h100 check-wheel
 
 run: .venv/installed
 	@.venv/bin/headrace chat --prompt="$$PROMPT" --temperature=0 --max_tokens=256 $(FLAGS)
@@ -42,15 +42,19 @@ lint: .venv/installed
 	MYPYPATH=build/types .venv/bin/mypy --explicit-package-bases \
 		$(addprefix -p headrace.,checkpoints engine model sched scripts)
 
-test-live: test-reference test-tools
+test-live: test-reference test-examples test-tools
 
 # Against transformers. Python 3.11 gets JAX 0.10, whose CPU backend copies arrays in other cases, so the memory tests
 # run here too.
 test-reference: .venv-live/installed
 	HEADRACE_TEST_OPTIMISED=1 .venv-live/bin/pytest -q tests/live/test_transformers.py tests/engine/test_capacity.py
 
+test-examples: .venv-live/installed
+	.venv-live/bin/pytest -q tests/live/test_examples.py tests/engine/test_text.py
+
+# These would take CI past 30 minutes on two cores.
 test-tools: .venv-live/installed
-	.venv-live/bin/pytest -q tests/live tests/engine/test_text.py --ignore=tests/live/test_transformers.py
+	.venv-live/bin/pytest -q tests/live --ignore=tests/live/test_transformers.py --ignore=tests/live/test_examples.py
 
 check-h100: export HEADRACE_TEST_OPTIMISED = 1
 check-h100: export JAX_PLATFORMS = cpu
