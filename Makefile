@@ -47,7 +47,8 @@ test-live: test-reference test-examples test-tools
 # Against transformers. Python 3.11 gets JAX 0.10, whose CPU backend copies arrays in other cases, so the memory tests
 # run here too.
 test-reference: .venv-live/installed
-	HEADRACE_TEST_OPTIMISED=1 .venv-live/bin/pytest -q tests/live/test_transformers.py tests/engine/test_capacity.py
+	HEADRACE_TEST_OPTIMISED=1 .venv-live/bin/pytest -q tests/live/test_transformers.py
+	.venv-live/bin/pytest -q tests/engine/test_capacity.py
 
 test-examples: .venv-live/installed
 	.venv-live/bin/pytest -q tests/live/test_examples.py tests/engine/test_text.py
