@@ -17,11 +17,13 @@ import numpy as np
 
 from ..model import decoder
 from ..model.config import ModelConfig
+from ..model.context import Context
 from ..model.errors import CheckpointError
 from ..model.formats import WeightFormat
 from ..model.int4 import Rounded
 from ..model.kernels import Kernels
 from ..model.kernels.linear import contract
+from ..model.kernels.norm import rms_norm
 from ..model.params import EMBEDDING, HEAD, Layer, Linear, describe
 from . import rounding, tuning
 from .packed import to_dense
@@ -75,7 +77,7 @@ class Quantizer:
             self._round_layer(index, described, taught, tested, remember)
         norm = jnp.asarray(self._read("norm.weight"), jnp.float32)
         for states in (*taught, *tested):
-            _advance(states, lambda x: decoder.rms_norm(x, norm, self._config))
+            _advance(states, lambda x: rms_norm(x, norm, self._config))
         head = self._read(HEAD)
         if HEAD in self._sizes:
             self.rounded[HEAD] = self._round_head(head, taught, remember)
@@ -168,14 +170,14 @@ class _Block:
     config: ModelConfig
     index: int
 
-    def _prepared(self, tensors: dict[str, jax.Array], length: int) -> tuple[Layer, decoder.Context]:
+    def _prepared(self, tensors: dict[str, jax.Array], length: int) -> tuple[Layer, Context]:
         described, kernels = describe(self.config).layers[self.index], Kernels(jax.default_backend() != "cpu")
         weights = jax.tree.map(lambda spec: jnp.concatenate([tensors[name] for name, _ in spec.parts]), described)
-        return weights, decoder.Context.of_sequence(self.config, length, kernels, 64 if kernels.gpu else 16)
+        return weights, Context.of_sequence(self.config, length, kernels, 64 if kernels.gpu else 16)
 
     def run(self, tensors: dict[str, jax.Array], x: jax.Array) -> jax.Array:
         weights, context = self._prepared(tensors, x.shape[1])
-        return jax.vmap(lambda rows: decoder.layer(weights, None, rows, context)[1])(x)
+        return jax.vmap(lambda rows: decoder.layer(weights, rows, context))(x)
 
     def moments(self, tensors: dict[str, jax.Array], batch: _States) -> dict[str, jax.Array]:
         """By tensor, the sum of x x^T over its inputs."""
@@ -191,7 +193,7 @@ class _Block:
 
             described = describe(self.config).layers[self.index]
             layer = jax.tree.map(tapped, weights, described, is_leaf=lambda node: isinstance(node, Linear))
-            inspect.unwrap(decoder.layer)(layer, None, rows, context)  # an input could not leave a jit of its own
+            inspect.unwrap(decoder.layer)(layer, rows, context)  # an input could not leave a jit of its own
             return seen
 
         sums = {names: _outer(x) for names, x in jax.vmap(inputs)(jnp.asarray(batch.rounded)).items()}

@@ -12,7 +12,7 @@ from ..model.cache import make_cache
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError, NotEnoughMemoryError, OptionError
 from ..model.formats import Packing, WeightFormat, abstract_params, check_split
-from ..model.kernels import Kernels, attention, deltanet
+from ..model.kernels import Kernels, attention, deltanet, linear
 from ..model.params import size_in_bytes, specs
 from ..sched import Limits
 from .device import Defaults, Memory
@@ -203,9 +203,8 @@ def working_bytes(config: ModelConfig, form: WeightFormat, kernels: Kernels, slo
     if d:
         mixers += 4 * deltanet.rows_at_once(kernels) * d.value_width * d.key_dim
     unpacked = 3 * max(out * inputs for out, inputs in projections) if form.any_int4 else 0
-    unpacked += (
-        2 * config.vocab_size * config.hidden_size if form.own_head and "int4_matmul" not in kernels.pallas else 0
-    )
+    head_stays_packed = "int4_matmul" in kernels.pallas and slots <= linear.MOST_KERNEL_ROWS
+    unpacked += 2 * config.vocab_size * config.hidden_size if form.own_head and not head_stays_packed else 0
     return 4 * (activations + sampling + mixers + unpacked)
 
 

@@ -1,4 +1,10 @@
-"""The hot operations. Each has one contract, a plain JAX version that is the reference, and maybe a Pallas version."""
+"""The hot operations. Each has one contract, a plain JAX version that is the reference, and maybe a Pallas version.
+
+Two conventions spare a decode step the small kernels that would sit between the large ones:
+
+- A projection gives `parts`: [parts, rows, out], which the next operation adds up.
+- A result may have spare rows at its end, up to the multiple of 8 that a product needs. They hold anything.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Causal grouped attention over paged keys and values.
+"""The attention token mixer: causal and grouped, over paged keys and values.
 
 The loops run as far as the live rows and their contexts reach, a fixed bite at a time, so that neither time nor
 scratch memory follows the size of the pool or the context limit.
@@ -8,9 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import rope
 from ..cache import NO_SLOT, Batch, read, write
+from ..context import Context
+from ..params import Attention
 from . import Kernels
-from .linear import contract
+from .linear import contract, total
+from .norm import rms_norm
 
 _MASKED = -1e30  # finite, so that a row with nothing to see gives no NaN
 
@@ -20,12 +24,42 @@ def bite(kernels: Kernels) -> tuple[int, int, int]:
     return (64, 16, 512) if kernels.gpu else (4, 4, 128)
 
 
+def mix(
+    p: Attention, pool: jax.Array | None, parts: jax.Array, x: jax.Array, context: Context
+) -> tuple[jax.Array | None, jax.Array]:
+    """All between the projections. `parts` are those of `p.qkv`, and x is its input. Both may have spare rows.
+
+    Returns the pool and [rows, heads * dim], with 0 for padding and maybe with spare rows.
+    """
+    config, kernels, batch, rows = context.config, context.kernels, context.batch, context.rows
+    if "attention" in kernels.pallas and pool is not None and batch is not None and batch.blocks is None:
+        from .attention_step import attention_step
+
+        return attention_step(p, pool, parts, context)
+
+    a = config.attention
+    q, k, v = jnp.split(total(parts, rows), [a.query_width, a.query_width + a.kv_width], axis=-1)
+    q, gate = jnp.split(q.reshape(rows, a.heads, -1), [a.head_dim], axis=-1)
+    k, v = k.reshape(rows, a.kv_heads, -1), v.reshape(rows, a.kv_heads, -1).astype(x.dtype)
+    if p.q_norm is not None and p.k_norm is not None:
+        q, k = rms_norm(q, p.q_norm, config), rms_norm(k, p.k_norm, config)
+    q, k = (rope.rotate(heads, *context.rotation).astype(x.dtype) for heads in (q, k))
+
+    if pool is None or batch is None or context.table is None:
+        out = _attend_sequence(q, k, v)
+    else:
+        pages = jnp.where(batch.slots == NO_SLOT, -1, batch.pages)
+        pool = write(pool, (pages, batch.positions % pool.shape[1]), jnp.stack([k, v], axis=1))
+        out = attend(q, pool, context.table, batch, kernels)
+    return pool, (out * jax.nn.sigmoid(gate) if a.gated else out).reshape(rows, -1)
+
+
 def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, kernels: Kernels) -> jax.Array:
     """q: [rows, heads, dim]. The pool already holds the batch's own tokens. Returns q's shape, with 0 for padding."""
     if "attention" in kernels.pallas:
-        from .paged_attention import attend as pallas_attend
+        from . import paged_attention
 
-        return pallas_attend(q, pool, table, batch, interpret=kernels.interpret)
+        return paged_attention.attend(q, pool, table, batch, kernels)
 
     rows_at_once, blocks_at_once, span = bite(kernels)
     block_size = pool.shape[1]
@@ -63,7 +97,7 @@ def _attend_tiles(
     grouped = q.reshape(tiles, width, kv_heads, heads // kv_heads, dim).swapaxes(1, 2)
 
     def step(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        peak, total, weighted = carry
+        peak, mass, weighted = carry
         pages = table.at[slots[:, None], i * pages_at_once + jnp.arange(pages_at_once)].get(mode="clip")
         kv = read(pool, pages, q.dtype).reshape(tiles, span, 2, kv_heads, dim)
         seen = i * span + jnp.arange(span)
@@ -74,15 +108,15 @@ def _attend_tiles(
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, shrink = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         weighted = weighted * shrink + contract("thwgs,thsd->thwgd", weights.astype(v.dtype), v.swapaxes(1, 2))
-        return new_peak, total * shrink + weights.sum(-1, keepdims=True), weighted
+        return new_peak, mass * shrink + weights.sum(-1, keepdims=True), weighted
 
     zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     start = (zeros + _MASKED, zeros, jnp.zeros(grouped.shape, jnp.float32))
-    _, total, weighted = lax.fori_loop(0, last.max() // span + 1, step, start)
-    return (weighted / jnp.maximum(total, 1)).swapaxes(1, 2).reshape(q.shape)
+    _, mass, weighted = lax.fori_loop(0, last.max() // span + 1, step, start)
+    return (weighted / jnp.maximum(mass, 1)).swapaxes(1, 2).reshape(q.shape)
 
 
-def attend_sequence(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def _attend_sequence(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """`attend` for the rows of one whole sequence, with no pool and with a gradient. k, v: [rows, KV heads, dim]."""
     rows, _, dim = q.shape
     grouped, k, v = q.reshape(rows, k.shape[1], -1, dim).swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1)

@@ -1,9 +1,10 @@
-"""The Pallas version of DeltaNet's prefill: a state stays in registers while a block's tokens pass through it.
+"""The Pallas version of DeltaNet's prefill: `deltanet.delta_chunk` on the tensor cores, a block at a time.
 
-It applies the rule token by token in float32. The chunked form would need the tensor cores, which round the state.
-Blocks run in order inside one launch, since one may start from a state that an earlier one leaves.
+A warpgroup takes 64 of a head's value rows through all blocks in order, since one may start from a state that an
+earlier one leaves. Each float32 operand is the sum of two bfloat16 ones, which keeps 16 bits of it in a product.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,7 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..cache import NO_SLOT, Blocks, read, write
-from .mosaic import PER_COLUMN, PER_ROW, TILE, WGMMA, across_columns, launch
+from . import Kernels, mosaic
+from .mosaic import PER_COLUMN, PER_ROW, SWIZZLED, TILE, WGMMA, load
+
+Halves = tuple[Any, Any]  # a matrix and the rest of it, as tiles or in shared memory
 
 
 def convolve(
@@ -45,55 +49,133 @@ def convolve(
 
 
 def delta_scan(
-    pool: jax.Array, blocks: Blocks, slots: jax.Array, *inputs: jax.Array, interpret: bool
+    pool: jax.Array, blocks: Blocks, slots: jax.Array, *inputs: jax.Array, kernels: Kernels
 ) -> tuple[jax.Array, jax.Array]:
-    """`inputs` are q, k, v, decay and beta as `delta_step` takes them. Rows outside the blocks are left unwritten."""
-    _, heads, value_dim, key_dim = pool.shape
-    q, k, v, decay, beta = (jnp.pad(a.reshape(len(a), -1), ((0, TILE), (0, 0))) for a in inputs)
+    """`inputs` are q and k for each key head, then v, log_decay and beta, for all rows of the batch.
+
+    Returns the pool and [rows, heads, value]. Rows outside the blocks hold anything.
+    """
+    (_, heads, value_dim, key_dim), (rows, key_heads, _) = pool.shape, inputs[0].shape
+    q, k, v = (jnp.pad(a.reshape(rows, -1), ((0, TILE), (0, 0))) for a in inputs[:3])
+    # With g and beta at 0, the rows past a block's end leave the state alone.
+    live, index = jnp.arange(TILE) < blocks.lengths[:, None], blocks.starts[:, None] + jnp.arange(TILE)
+    log_decay, beta = (jnp.where(live[..., None], read(a, index, a.dtype), 0).mT for a in inputs[3:])
+    # Tokens' numbers are loaded too. Masks made from an iota would be held in registers all through the loop.
+    numbers = jnp.broadcast_to(jnp.arange(TILE, dtype=jnp.float32), beta.shape)
+    by_token = jnp.stack([numbers, jnp.cumsum(log_decay, axis=-1), beta], axis=2)
     fields = jnp.stack([blocks.starts, blocks.lengths, blocks.sources, slots, blocks.copies])
+    pieces = [pl.ds(at, TILE) for at in range(0, key_dim, TILE)]
 
-    def kernel(pool_gmem: Any, count_gmem: Any, fields_gmem: Any, q_gmem: Any, k_gmem: Any, *refs: Any) -> None:
-        v_gmem, decay_gmem, beta_gmem, out_gmem, q_smem, k_smem, v_smem = refs
+    def kernel(pool_gmem: Any, count_gmem: Any, fields_gmem: Any, by_token_gmem: Any, *refs: Any) -> None:
+        q_gmem, k_gmem, v_gmem, out_gmem, q_smem, k_smem, square_smem = refs
         head, tile = lax.axis_index("head"), lax.axis_index("tile")
-        keys, values = pl.ds(head * key_dim, key_dim), pl.ds(head * value_dim + tile * TILE, TILE)
+        keys = pl.ds(lax.div(head, heads // key_heads) * key_dim, key_dim)
+        values = pl.ds(head * value_dim + tile * TILE, TILE)
 
-        def state_of(slot: jax.Array) -> Any:
-            return pool_gmem.at[slot, head, pl.ds(tile * TILE, TILE)]
-
-        def across_values(vectors_smem: Any, token: jax.Array) -> jax.Array:
-            vector = plgpu.load(vectors_smem.at[token], layout=PER_COLUMN, optimized=False)
-            return lax.broadcast_in_dim(vector, (TILE, key_dim), [1])
+        def state_of(slot: jax.Array, piece: Any) -> Any:
+            return pool_gmem.at[slot, head, pl.ds(tile * TILE, TILE), piece]
 
         @pl.loop(0, count_gmem[0])
         def _(block: jax.Array) -> None:
+            """Tokens are the columns here. The state is loaded piece by piece for each use, to spare registers."""
             start, length, source, slot, copy = (fields_gmem[i, block] for i in range(5))
-            for gmem, columns, smem in ((q_gmem, keys, q_smem), (k_gmem, keys, k_smem), (v_gmem, values, v_smem)):
-                tokens = plgpu.load(gmem.at[pl.ds(start, TILE), columns], layout=WGMMA, optimized=False)
-                plgpu.store(smem, tokens, optimized=False)
+            tokens, end = pl.ds(start, TILE), length.astype(jnp.float32)
+            numbers, totals, beta = (by_token_gmem.at[block, head, i] for i in range(3))
 
-            def advance(token: jax.Array, state: jax.Array) -> jax.Array:
-                row, key = start + token, across_values(k_smem, token)
-                value = plgpu.load(v_smem.at[token], layout=PER_ROW, optimized=False)
-                state *= decay_gmem[row, head]
-                state += across_columns((value - (state * key).sum(1)) * beta_gmem[row, head], key_dim) * key
-                out_gmem[row, values] = (state * across_values(q_smem, token)).sum(1)
-                return state
+            def before(piece: Any) -> jax.Array:
+                return jnp.where(source == NO_SLOT, 0, load(state_of(jnp.maximum(source, 0), piece), WGMMA))
 
-            state = plgpu.load(state_of(jnp.maximum(source, 0)), layout=WGMMA, optimized=False)
-            state = lax.fori_loop(0, length, advance, jnp.where(source == NO_SLOT, 0, state))
-            state_of(slot)[...] = state
+            def decayed(scores: jax.Array, distance: int) -> jax.Array:
+                """From the row's token to the column's, or 0 unless that is at least so far on."""
+                decay = jnp.exp(jnp.minimum(_by_column(totals) - _by_row(totals), 0))
+                return jnp.where(_by_column(numbers) >= _by_row(numbers) + distance, scores * decay, 0)
 
-            @pl.when(copy != NO_SLOT)
-            def _() -> None:
-                state_of(copy)[...] = state
+            def recalled(vectors: Halves) -> jax.Array:
+                sums = mosaic.zeros((TILE, TILE))
+                for piece in pieces:
+                    sums = _product(_split(before(piece)), _transposed(_columns(vectors, piece)), kernels, sums)
+                return sums * jnp.exp(_by_column(totals))
+
+            q, k = (
+                _share(smem, jnp.where(_by_row(numbers, key_dim) < end, load(gmem.at[tokens, keys], WGMMA), 0), kernels)
+                for gmem, smem in ((q_gmem, q_smem), (k_gmem, k_smem))
+            )
+            coupling = decayed(_product(k, _transposed(k), kernels), 1) * _by_column(beta)
+            inverse = _share(square_smem, _invert_unit_upper(coupling, numbers, square_smem, kernels), kernels)
+            surprise = -recalled(k) + mosaic.load_transposed(v_gmem.at[tokens, values])
+            surprise = jnp.where(_by_column(numbers) < end, surprise * _by_column(beta), 0)
+            corrections = _product(_split(surprise), inverse, kernels)
+            weights = _share(square_smem, decayed(_product(k, _transposed(q), kernels), 0), kernels)
+            out = _product(_split(corrections), weights, kernels, recalled(q))
+            # This runs on into the next block's rows, which that then writes.
+            mosaic.store_transposed(out_gmem.at[tokens, values], out)
+            corrections *= jnp.exp(totals[TILE - 1] - _by_column(totals))
+            for piece in pieces:
+                state = _product(
+                    _split(corrections), _columns(k, piece), kernels, before(piece) * jnp.exp(totals[TILE - 1])
+                )
+                mosaic.store(state_of(slot, piece), state)
+                pl.when(copy != NO_SLOT)(functools.partial(mosaic.store, state_of(copy, piece), state))
 
     pool_ref = jax.new_ref(pool)
-    out = launch(
+    out = mosaic.launch(
         kernel,
+        kernels,
         name="delta_scan",
         grid={"head": heads, "tile": value_dim // TILE},
-        out=jax.ShapeDtypeStruct((len(inputs[0]), heads * value_dim), jnp.float32),
-        scratch=[plgpu.SMEM((TILE, width), jnp.float32) for width in (key_dim, key_dim, TILE)],
-        interpret=interpret,
-    )(pool_ref, blocks.count[None], fields, q, k, v, decay, beta)
-    return jax.freeze(pool_ref), out.reshape(-1, heads, value_dim)
+        out=jax.ShapeDtypeStruct(v.shape, jnp.float32),
+        scratch=[plgpu.SMEM((2, TILE, n), jnp.bfloat16, transforms=SWIZZLED) for n in (key_dim, key_dim, TILE)],
+    )(pool_ref, blocks.count[None], fields, by_token, q, k, v)
+    return jax.freeze(pool_ref), out[:rows].reshape(rows, heads, value_dim)
+
+
+def _invert_unit_upper(matrix: jax.Array, numbers: Any, square_smem: Any, kernels: Kernels) -> jax.Array:
+    """As `deltanet._invert_unit_lower`, for a strictly upper matrix."""
+
+    def differing_bits() -> jax.Array:
+        rows, columns = (load(numbers, layout).astype(jnp.int32) for layout in (PER_ROW, PER_COLUMN))
+        return mosaic.across_columns(rows, TILE) ^ mosaic.across_rows(columns)
+
+    def merge(level: jax.Array, inverse: jax.Array) -> jax.Array:
+        corner = _share(square_smem, jnp.where(differing_bits() >> level == 1, -matrix, 0), kernels)
+        left = _split(_product(_split(inverse), corner, kernels))
+        return _product(left, _share(square_smem, inverse, kernels), kernels, inverse)
+
+    bits = differing_bits()
+    return lax.fori_loop(1, TILE.bit_length() - 1, merge, jnp.where(bits == 0, 1, jnp.where(bits == 1, -matrix, 0)))
+
+
+def _by_row(vector: Any, width: int = TILE) -> jax.Array:
+    return mosaic.across_columns(load(vector, PER_ROW), width)
+
+
+def _by_column(vector: Any) -> jax.Array:
+    return mosaic.across_rows(load(vector, PER_COLUMN))
+
+
+def _product(left: Halves, right: Halves, kernels: Kernels, acc: jax.Array | None = None) -> jax.Array:
+    (a, a_rest), (b, b_rest) = left, right
+    acc = mosaic.zeros((TILE, TILE)) if acc is None else acc
+    return mosaic.add_products(acc, [(a_rest, b), (a, b_rest), (a, b)], kernels)
+
+
+def _columns(halves: Halves, piece: Any) -> Halves:
+    return halves[0].at[:, piece], halves[1].at[:, piece]
+
+
+def _transposed(halves: Halves) -> Halves:
+    return halves[0].T, halves[1].T
+
+
+def _split(tile: jax.Array) -> Halves:
+    """The leading half is cut off, not rounded: a compiler may drop a cast to bfloat16 and back."""
+    leading = lax.bitcast_convert_type(lax.bitcast_convert_type(tile, jnp.int32) & -(1 << 16), jnp.float32)
+    return leading.astype(jnp.bfloat16), (tile - leading).astype(jnp.bfloat16)
+
+
+def _share(smem: Any, tile: jax.Array, kernels: Kernels) -> Halves:
+    """Puts a tile's two halves in shared memory."""
+    for i, half in enumerate(_split(tile)):
+        mosaic.afresh(smem.at[i])[...] = half
+    mosaic.commit(kernels)
+    return mosaic.afresh(smem.at[0]), mosaic.afresh(smem.at[1])

@@ -8,15 +8,27 @@ In the loops here, a turn reads the next turn's state after it has written its o
 into work that follows the write, and then keeps a copy of the whole pool for it.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..cache import NO_SLOT, Batch, RecurrentState, read, write
+from ..cache import NO_SLOT, Batch, Blocks, RecurrentState, read, write
 from ..config import DeltaNetConfig
+from ..context import Context
+from ..params import DeltaNet
 from . import Kernels
-from .linear import contract
+from .linear import contract, matmul, total
+from .norm import unit_rms
+
+
+class _Inputs(NamedTuple):
+    qkv: jax.Array  # [rows, channels]
+    log_decay: jax.Array  # [rows, heads]
+    beta: jax.Array  # [rows, heads]
+    taps: jax.Array  # [taps, channels]
 
 
 def rows_at_once(kernels: Kernels) -> int:
@@ -25,35 +37,67 @@ def rows_at_once(kernels: Kernels) -> int:
 
 
 def mix(
-    pool: RecurrentState,
-    qkv: jax.Array,
-    log_decay: jax.Array,
-    beta: jax.Array,
-    taps: jax.Array,
-    batch: Batch,
-    config: DeltaNetConfig,
-    kernels: Kernels,
-    block_size: int,
-) -> tuple[RecurrentState, jax.Array]:
-    """qkv: [rows, channels]. log_decay, beta: [rows, heads]. taps: [taps, channels]. Returns [rows, heads, value]."""
-    rows, most = len(qkv), min(len(qkv), len(pool.state))
+    p: DeltaNet, pool: RecurrentState | None, parts: jax.Array, x: jax.Array, context: Context
+) -> tuple[RecurrentState | None, jax.Array]:
+    """All between the projections. `parts` are those of `p.qkvz`, and x is its input. Both may have spare rows.
+
+    Returns the pool and [rows, value width], with 0 for padding and maybe with spare rows.
+    """
+    d, kernels, batch, rows = context.config.deltanet, context.kernels, context.batch, context.rows
+    assert d is not None
+    qkv, z = jnp.split(total(parts, rows), [d.conv_width], axis=-1)
+    b, a = jnp.split(matmul(x[:rows], p.gates.weight, kernels), 2, axis=-1)
+    log_decay = -jnp.exp(p.a_log) * jax.nn.softplus(a + p.dt_bias)
+    inputs = _Inputs(qkv.astype(x.dtype), log_decay, jax.nn.sigmoid(b), p.conv[:, 0].T)
+
+    def gated(out: jax.Array) -> jax.Array:
+        return (unit_rms(out, context.config.norm_eps) * p.norm).reshape(len(out), -1) * jax.nn.silu(z[: len(out)])
+
+    if pool is None or batch is None:
+        return None, gated(_mix_sequence(inputs, d, context.block_size))
+    most = min(rows, len(pool.state))
     slots = jnp.where(jnp.arange(most) < batch.decodes, batch.slots[:most], NO_SLOT)
-    inputs = jnp.concatenate([read(pool.window, slots, qkv.dtype), qkv[:most, None]], axis=1)
-    q, k, v = _split_heads((inputs * taps).sum(axis=1), config)
-    state, out = delta_step(pool.state, slots, q, k, v, jnp.exp(log_decay[:most]), beta[:most], kernels)
-    pool = RecurrentState(state, write(pool.window, slots, inputs[:, 1:]))
-    out = jnp.pad(out, ((0, rows - most), (0, 0), (0, 0)))
-    if (blocks := batch.blocks) is None:
-        return pool, out
+    if "delta_step" in kernels.pallas:
+        from .delta_step import delta_step
+
+        pool, decoded = delta_step(p, pool, slots, parts, x, context)
+    else:
+        pool, out = _decode(pool, slots, inputs, d, kernels)
+        decoded = jnp.where(slots[:, None] == NO_SLOT, 0, gated(out))
+    if batch.blocks is None and most == rows:
+        return pool, decoded
+    decoded = jnp.pad(decoded[:most], ((0, rows - most), (0, 0)))
+    if batch.blocks is None:
+        return pool, decoded
+    blocks = batch.blocks.at_most(rows // context.block_size + len(pool.state))
     if "delta_scan" in kernels.pallas:
         from .delta_scan import convolve, delta_scan
 
-        blocks = blocks.at_most(rows // block_size + len(pool.state))
-        owners = batch.slots[blocks.starts]
-        window, convolved = convolve(pool.window, qkv, taps, blocks, owners)
-        parts = *_split_heads(convolved, config), jnp.exp(log_decay), beta
-        state, scanned = delta_scan(pool.state, blocks, owners, *parts, interpret=kernels.interpret)
-        return RecurrentState(state, window), jnp.where(blocks.places(rows)[2][:, None, None], scanned, out)
+        owners, group = batch.slots[blocks.starts], d.value_heads // d.key_heads
+        window, convolved = convolve(pool.window, inputs.qkv, inputs.taps, blocks, owners)
+        q, k, v = _split_heads(convolved, d)
+        vectors = q[:, ::group], k[:, ::group], v, inputs.log_decay, inputs.beta
+        state, out = delta_scan(pool.state, blocks, owners, *vectors, kernels=kernels)
+        pool = RecurrentState(state, window)
+    else:
+        pool, out = _prefill(pool, batch, blocks, inputs, d, context.block_size)
+    return pool, jnp.where(blocks.places(rows)[2][:, None], gated(out), decoded)
+
+
+def _decode(
+    pool: RecurrentState, slots: jax.Array, inputs: _Inputs, config: DeltaNetConfig, kernels: Kernels
+) -> tuple[RecurrentState, jax.Array]:
+    qkv, log_decay, beta = (a[: len(slots)] for a in inputs[:3])
+    seen = jnp.concatenate([read(pool.window, slots, qkv.dtype), qkv[:, None]], axis=1)
+    q, k, v = _split_heads((seen * inputs.taps).sum(axis=1), config)
+    state, out = _one_token(pool.state, slots, q, k, v, jnp.exp(log_decay), beta, kernels)
+    return RecurrentState(state, write(pool.window, slots, seen[:, 1:])), out
+
+
+def _prefill(
+    pool: RecurrentState, batch: Batch, blocks: Blocks, inputs: _Inputs, config: DeltaNetConfig, block_size: int
+) -> tuple[RecurrentState, jax.Array]:
+    qkv, log_decay, beta, taps = inputs
 
     def fetch(pool: RecurrentState, i: jax.Array | int) -> RecurrentState:
         source = read(blocks.sources, jnp.int32(i), jnp.int32)
@@ -68,21 +112,21 @@ def mix(
         live, index = jnp.arange(block_size) < length, start + jnp.arange(block_size)
         # The rows past the block's end are another sequence's. With g and beta at 0 they leave the state alone.
         x, g, b = (jnp.where(live[:, None], read(a, index, a.dtype), 0) for a in (qkv, log_decay, beta))
-        inputs = jnp.concatenate([before.window, x])
-        state, result = delta_chunk(before.state, *_split_heads(_convolve(inputs, taps), config), g, b)
-        window = lax.dynamic_slice_in_dim(inputs, length, len(taps) - 1)
+        seen = jnp.concatenate([before.window, x])
+        state, result = delta_chunk(before.state, *_split_heads(_convolve(seen, taps), config), g, b)
+        window = lax.dynamic_slice_in_dim(seen, length, len(taps) - 1)
         for slot in (batch.slots[start], blocks.copies[i]):
             pool = RecurrentState(write(pool.state, slot, state), write(pool.window, slot, window))
         return pool, fetch(pool, i + 1), write(out, jnp.where(live, index, -1), result)
 
+    out = jnp.zeros((len(qkv), config.value_heads, config.value_dim), jnp.float32)
     pool, _, out = lax.fori_loop(0, blocks.count, block, (pool, fetch(pool, 0), out))
     return pool, out
 
 
-def mix_sequence(
-    qkv: jax.Array, log_decay: jax.Array, beta: jax.Array, taps: jax.Array, config: DeltaNetConfig, block_size: int
-) -> jax.Array:
-    """`mix` for the rows of one whole sequence, with no pool and with a gradient."""
+def _mix_sequence(inputs: _Inputs, config: DeltaNetConfig, block_size: int) -> jax.Array:
+    """For the rows of one whole sequence, with no pool and with a gradient."""
+    qkv, log_decay, beta, taps = inputs
     q, k, v = _split_heads(_convolve(jnp.pad(qkv, ((len(taps) - 1, 0), (0, 0))), taps), config)
 
     def in_blocks(a: jax.Array) -> jax.Array:
@@ -114,7 +158,7 @@ def _split_heads(convolved: jax.Array, config: DeltaNetConfig) -> tuple[jax.Arra
     return unit(q) * config.key_dim**-0.5, unit(k), v.reshape(len(v), config.value_heads, -1)
 
 
-def delta_step(
+def _one_token(
     pool: jax.Array,
     slots: jax.Array,
     q: jax.Array,
@@ -129,11 +173,6 @@ def delta_step(
     pool: [slots, heads, value, key]. slots: [rows]. q, k: [rows, heads, key]. v: [rows, heads, value].
     decay, beta: [rows, heads]. All are float32 but `slots`. Returns the pool and [rows, heads, value].
     """
-    if "delta_step" in kernels.pallas:
-        from .delta_step import delta_step as pallas_delta_step
-
-        return pallas_delta_step(pool, slots, q, k, v, decay, beta, interpret=kernels.interpret)
-
     n = min(rows_at_once(kernels), len(slots))
 
     def slots_of(i: jax.Array | int) -> jax.Array:
@@ -166,16 +205,16 @@ def delta_chunk(
     Each token's correction depends on those before it, so together they solve a triangular system.
     """
     q, k, v, beta = (a.swapaxes(0, 1) for a in (q, k, v, beta[..., None]))
-    total = jnp.cumsum(log_decay, axis=0).T[..., None]  # [heads, tokens, 1]
+    totals = jnp.cumsum(log_decay, axis=0).T[..., None]  # [heads, tokens, 1]
     # The decay from token s to a later token t. Masked before the exp, which would overflow for s > t.
-    between = jnp.exp(jnp.where(np.tri(len(log_decay), dtype=bool), total - total.mT, -jnp.inf))
+    between = jnp.exp(jnp.where(np.tri(len(log_decay), dtype=bool), totals - totals.mT, -jnp.inf))
     coupling = beta * between * contract("htk,hsk->hts", k, k)
-    surprise = beta * (v - jnp.exp(total) * contract("htk,hvk->htv", k, state))
+    surprise = beta * (v - jnp.exp(totals) * contract("htk,hvk->htv", k, state))
     corrections = contract("hts,hsv->htv", _invert_unit_lower(coupling), surprise)
 
-    out = jnp.exp(total) * contract("htk,hvk->htv", q, state)
+    out = jnp.exp(totals) * contract("htk,hvk->htv", q, state)
     out += contract("hts,hsv->htv", between * contract("htk,hsk->hts", q, k), corrections)
-    state = state * jnp.exp(total[:, -1:]) + contract("htv,htk->hvk", corrections * between[:, -1, :, None], k)
+    state = state * jnp.exp(totals[:, -1:]) + contract("htv,htk->hvk", corrections * between[:, -1, :, None], k)
     return state, out.swapaxes(0, 1)
 
 

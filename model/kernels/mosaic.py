@@ -1,13 +1,21 @@
-"""What the Pallas kernels share. Mosaic GPU's API moves between JAX releases, so launching goes through here."""
+"""What the Pallas kernels share: all that depends on the version of Mosaic GPU, or on the generation of the card."""
 
-from collections.abc import Callable
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from . import Kernels
+
 MULTIPROCESSORS = 132  # of an H100
+THREADS = 128  # of a warpgroup
 TILE = 64  # the rows of a warpgroup's tile, and the block size on a GPU
 WGMMA = plgpu.Layout.WGMMA  # a [64, n] tile, spread over a warpgroup's registers as the tensor cores want it
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)  # vectors that broadcast over such a tile with no shuffle
@@ -15,28 +23,8 @@ PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)  # vectors that broadcast
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
-def across_columns(vector: jax.Array, width: int) -> jax.Array:
-    """From one value for each of a tile's rows to [TILE, width]."""
-    return jax.lax.broadcast_in_dim(vector, (TILE, width), [0])
-
-
-def iota(axis: int) -> jax.Array:
-    """Each element's row or column in a square tile."""
-    return plgpu.broadcasted_iota(jnp.int32, (TILE, TILE), axis, layout=WGMMA)
-
-
-def mma_layouts() -> tuple[Any, Any, Any]:
-    """Of the left and right operands of `mma`, and of its sums."""
-    return plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16), plgpu.Layout.MMA_ACC(jnp.bfloat16)
-
-
-def mma(acc: jax.Array, a: jax.Array, b: jax.Array, interpret: bool) -> jax.Array:
-    """acc + a @ b on the tensor cores of Ampere and later. The interpreter lacks the instruction."""
-    return acc + jnp.dot(a, b, preferred_element_type=jnp.float32) if interpret else plgpu.mma(acc, a, b)
-
-
 def launch(
-    body: Callable[..., None], *, name: str, grid: dict[str, int], out: Any, scratch: Any = (), interpret: bool
+    body: Callable[..., None], kernels: Kernels, *, name: str, grid: dict[str, int], out: Any, scratch: Any = ()
 ) -> Callable[..., Any]:
     """`body(*inputs, *outputs, *scratch)` as a function of the inputs. Each point of the grid is one warpgroup."""
     return plgpu.kernel(
@@ -47,5 +35,156 @@ def launch(
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if kernels.interpret else None,
     )
+
+
+def with_spare_rows(rows: int, width: int, dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((pl.cdiv(rows, 8) * 8, width), dtype)
+
+
+def flat_layout(size: int, widest: int = 1) -> Any:
+    """For a vector whose size is a multiple of 64. A thread's loads take up to `widest` neighbours."""
+    return PER_ROW if size % THREADS else plgpu.Layout.WG_STRIDED((size,), math.gcd(size // THREADS, widest))
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    """As float32, from memory of any arrangement."""
+    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+
+def store(ref: Any, values: jax.Array) -> None:
+    """As the memory's dtype, whatever its arrangement."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, values.astype(ref.dtype), optimized=False)
+    else:  # JAX 0.11, where this takes any arrangement
+        ref[...] = values.astype(ref.dtype)
+
+
+def load_total(parts_gmem: Any, row: jax.Array, columns: Any, layout: Any) -> jax.Array:
+    """A piece of one row of a projection's output."""
+    parts = (load(parts_gmem.at[part, row, columns], layout) for part in range(parts_gmem.shape[0]))
+    return functools.reduce(operator.add, parts)
+
+
+def load_transposed(ref: Any) -> jax.Array:
+    """From [n, 64] to a float32 tile."""
+    return plgpu.layout_cast(load(ref.T, plgpu.Layout.WGMMA_TRANSPOSED), WGMMA)
+
+
+def load_top(ref: Any) -> jax.Array:
+    """[a multiple of 8, 64] of a 16-bit operand in shared memory, with 16 columns to each warp."""
+    tiling = plgpu.Tiling(((8, 64), (16,), (8,), (2,)))
+    return plgpu.load(
+        ref, layout=plgpu.Layout.TILED(tiling, warp_dims=(-4,), lane_dims=(-5, -2), vector_dim=-1), optimized=False
+    )
+
+
+def store_transposed(ref: Any, tile: jax.Array) -> None:
+    store(ref.T, plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED))
+
+
+def zeros(shape: Any, layout: Any = WGMMA) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+
+
+def across_columns(vector: jax.Array, width: int) -> jax.Array:
+    """From one value for each of a tile's rows to [rows, width]."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, (len(vector), width), [0]), WGMMA)
+
+
+def across_rows(vector: jax.Array, height: int = TILE) -> jax.Array:
+    """From one value for each of a tile's columns to [height, columns]."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, (height, len(vector)), [1]), WGMMA)
+
+
+def iota(axis: int) -> jax.Array:
+    """Each element's row or column in a square tile."""
+    return plgpu.broadcasted_iota(jnp.int32, (TILE, TILE), axis, layout=WGMMA)
+
+
+def inverse_rms(vector: jax.Array, eps: float) -> jax.Array:
+    return jax.lax.rsqrt((vector * vector).sum() * (1 / len(vector)) + eps)
+
+
+def add_products(acc: jax.Array, pairs: Iterable[tuple[Any, Any]], kernels: Kernels) -> jax.Array:
+    """acc + the sum of left @ right, on the tensor cores.
+
+    acc is a float32 tile. A left is a bfloat16 tile or is in shared memory, and a right is in shared memory.
+    """
+    if kernels.hopper:
+
+        def add(ref: Any) -> None:
+            for left, right in pairs:
+                plgpu.wgmma(ref, left, right)
+            plgpu.wgmma_wait(0)
+
+        return pl.run_state(add)(plgpu.ACC.init(acc))
+    lefts, rights = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
+    for left, right in pairs:
+        in_registers = isinstance(left, jax.Array)
+        a = left if in_registers else plgpu.load(afresh(left), layout=lefts)
+        b = plgpu.load(afresh(right), layout=rights)
+        if kernels.interpret:  # it lacks the instruction
+            acc += jnp.dot(a, b, preferred_element_type=jnp.float32)
+        else:
+            acc = plgpu.mma(acc, _relabel(a, lefts) if in_registers else a, b)
+    return acc
+
+
+def _relabel(tile: jax.Array, layout: Any) -> jax.Array:
+    """`mma`'s left operand has each value in the same thread and register as WGMMA, but Mosaic has no cast for it."""
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=layout))
+    def relabel(_: Any, array: Any) -> Any:
+        target = layout.to_mgpu()
+        registers = array.registers.reshape(target.registers_shape(tile.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
+
+    return relabel(tile)
+
+
+def afresh(smem: Any) -> Any:
+    """The same memory, at an offset that the compiler can't see is 0.
+
+    Otherwise it keeps what it has loaded from there, or works out every address before a loop, and registers spill.
+    """
+    return smem.at[pl.ds(pl.multiple_of(jax.lax.optimization_barrier(jnp.int32(0)), TILE), smem.shape[0])]
+
+
+def commit(kernels: Kernels) -> None:
+    """Orders ordinary uses of shared memory before the copies and products that follow. Ampere needs no fence."""
+    if Copies.signal(kernels):
+        plgpu.commit_smem()
+
+
+class Copies:
+    """Copies to shared memory in the background. Each stage takes `each` of them, and stages are awaited in order."""
+
+    def __init__(self, barriers: Any, each: int) -> None:
+        self._barriers, self._each = barriers, each
+
+    @staticmethod
+    def signal(kernels: Kernels) -> bool:
+        """Hopper's copies signal a barrier, and Ampere's are counted. The interpreter has only Hopper's."""
+        return kernels.hopper or kernels.interpret
+
+    @staticmethod
+    def barriers(stages: int, each: int, kernels: Kernels) -> Any:
+        """An entry of a kernel's scratch."""
+        return plgpu.Barrier(num_arrivals=each, num_barriers=stages) if Copies.signal(kernels) else None
+
+    def start(self, stage: Any, source: Any, target: Any) -> None:
+        if self._barriers is None:
+            plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+        else:
+            plgpu.copy_gmem_to_smem(source, target, self._barriers.at[stage])
+
+    def wait(self, stage: Any, later: int, started: jax.Array | None = None) -> None:
+        """So many `later` stages have been started since this one. If that depends on data, `started` says whether."""
+        if self._barriers is not None:
+            plgpu.barrier_wait(self._barriers.at[stage])
+            return
+        plgpu.wait_gmem_to_smem(later * self._each)
+        if started is not None:
+            pl.when(~started)(lambda: plgpu.wait_gmem_to_smem(0))

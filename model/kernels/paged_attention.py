@@ -1,9 +1,10 @@
-"""The Hopper kernel for `attention.attend`: one warpgroup takes 64 queries through a run of one KV head's pages.
+"""The Pallas version of `attention.attend`: one warpgroup takes 64 queries through a run of one KV head's pages.
 
 For a prompt, the queries are a block's tokens in one head. For a decoding row they are the heads that share a KV head,
 and the context is split among warpgroups until the card is full.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,48 +14,85 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..cache import NO_SLOT, Batch
-from .mosaic import MULTIPROCESSORS, PER_ROW, SWIZZLED, TILE, WGMMA, across_columns, iota, launch
+from . import Kernels, mosaic
+from .mosaic import MULTIPROCESSORS, PER_ROW, SWIZZLED, TILE, WGMMA, Copies, across_columns, iota
 
 _MASKED = -1e30
-_MOST_SPLITS = 64
+_MOST_SPLITS = 32
 
 
-def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, *, interpret: bool) -> jax.Array:
-    (rows, heads, dim), kv_heads = q.shape, pool.shape[3]
-    most, group = min(rows, len(table)), heads // kv_heads
-    live = (jnp.arange(most) < batch.decodes) & (batch.slots[:most] != NO_SLOT)
-    tiles = jnp.stack([jnp.arange(most) * heads, batch.slots[:most], batch.positions[:most], live])
-    splits = min(pl.cdiv(2 * MULTIPROCESSORS, most * kv_heads), _MOST_SPLITS, table.shape[1])
-    parts, totals = _attend_tiles(q[:most].reshape(-1, dim), tiles, pool, table, heads, splits, interpret)
-    # A split with no pages writes only its total, which gives it no weight.
-    totals = totals[..., :group, None]
-    weights = jnp.exp(totals - totals.max(2, keepdims=True)) * (totals > _MASKED)
-    out = jnp.where(weights > 0, parts[..., :group, :] * weights, 0).sum(2) / jnp.maximum(weights.sum(2), 1)
-    out = jnp.pad(out.reshape(most, heads, dim), ((0, rows - most), (0, 0), (0, 0)))
+def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, kernels: Kernels) -> jax.Array:
+    (rows, heads, dim), most = q.shape, min(len(q), len(table))
+    queries = jnp.pad(q[:most].reshape(-1, dim), ((0, TILE), (0, 0)))
+    out = decode(queries, pool, table, batch, heads, None, jnp.float32, kernels)
+    out = jnp.pad(out[:most].reshape(most, heads, dim), ((0, rows - most), (0, 0), (0, 0)))
     if (blocks := batch.blocks) is None:
         return out
     blocks = blocks.at_most(rows // TILE + len(table))
     tiles = jnp.stack([blocks.starts, batch.slots[blocks.starts], batch.positions[blocks.starts], blocks.lengths])
-    parts, _ = _attend_tiles(q.reshape(rows, -1), tiles, pool, table, heads, None, interpret)
+    results, _ = _attend_tiles(
+        jnp.pad(q.reshape(rows, -1), ((0, TILE), (0, 0))), tiles, pool, table, heads, None, kernels
+    )
     block, offset, inside = blocks.places(rows)
-    return jnp.where(inside[:, None, None], parts[block, :, 0, offset], out)
+    return jnp.where(inside[:, None, None], results[block, :, 0, offset], out)
+
+
+def decode(
+    q: jax.Array,
+    pool: jax.Array,
+    table: jax.Array,
+    batch: Batch,
+    heads: int,
+    gates: jax.Array | None,
+    dtype: Any,
+    kernels: Kernels,
+) -> jax.Array:
+    """q: [rows * heads + TILE, dim], for the rows that may be decoding. Returns [those and spare rows, heads * dim].
+
+    `gates` are the parts of a projection in which each head's gate follows its query.
+    """
+    (*_, kv_heads, dim), rows = pool.shape, (len(q) - TILE) // heads
+    live = (jnp.arange(rows) < batch.decodes) & (batch.slots[:rows] != NO_SLOT)
+    tiles = jnp.stack([jnp.arange(rows) * heads, batch.slots[:rows], batch.positions[:rows], live])
+    splits = min(pl.cdiv(2 * MULTIPROCESSORS, rows * kv_heads), _MOST_SPLITS, table.shape[1])
+    layout, group = mosaic.flat_layout(dim, widest=2), heads // kv_heads
+
+    def merge(results_gmem: Any, totals_gmem: Any, gates_gmem: Any, out_gmem: Any) -> None:
+        """A split with no pages wrote only its total, which gives it no weight."""
+        row, kv_head, query = map(lax.axis_index, grid)
+        totals = [totals_gmem[row, kv_head, split, query] for split in range(splits)]
+        peak, head = functools.reduce(jnp.maximum, totals), kv_head * group + query
+        out, weights = mosaic.zeros(dim, layout), jnp.float32(0)
+        for split, total in enumerate(totals):
+            result, weight = mosaic.load(results_gmem.at[row, kv_head, split, query], layout), jnp.exp(total - peak)
+            out, weights = out + jnp.where(total == _MASKED, 0, result * weight), weights + weight
+        out *= 1 / weights
+        if gates_gmem is not None:
+            out *= jax.nn.sigmoid(mosaic.load_total(gates_gmem, row, pl.ds((2 * head + 1) * dim, dim), layout))
+        mosaic.store(out_gmem.at[row, pl.ds(head * dim, dim)], out)
+
+    grid, out = {"row": rows, "kv_head": kv_heads, "query": group}, mosaic.with_spare_rows(rows, heads * dim, dtype)
+    results, totals = _attend_tiles(q, tiles, pool, table, heads, splits, kernels)
+    return mosaic.launch(merge, kernels, name="attention_merge", grid=grid, out=out)(results, totals, gates)
 
 
 def _attend_tiles(
-    q: jax.Array, tiles: jax.Array, pool: jax.Array, table: jax.Array, heads: int, splits: int | None, interpret: bool
+    q: jax.Array, tiles: jax.Array, pool: jax.Array, table: jax.Array, heads: int, splits: int | None, kernels: Kernels
 ) -> tuple[jax.Array, jax.Array]:
     """tiles: [4, tiles], each one's first row of q, slot, first position and tokens. Prompts have no `splits`.
 
-    Returns the outputs [tiles, heads or KV heads, splits, queries, dim], and the log of each query's total weight.
+    q ends in TILE spare rows. Returns the results [tiles, heads or KV heads, splits, queries, dim], and the log of each
+    query's total weight.
     """
     *_, kv_heads, dim = pool.shape
     decoding, group, pieces = splits is not None, heads // kv_heads, [pl.ds(at, TILE) for at in range(0, dim, TILE)]
+    bite = TILE if kernels.hopper else 16  # of a page's values, in one product. Ampere takes them into registers
     kept = pl.cdiv(group, 8) * 8 if decoding else TILE
     grid = {"tile": tiles.shape[1], "head": kv_heads if decoding else heads, "split": splits or 1}
 
     def kernel(q_gmem: Any, tiles_gmem: Any, pool_gmem: Any, table_gmem: Any, *refs: Any) -> None:
-        out_gmem, totals_gmem, q_smem, k_smem, v_smem, ready = refs
-        tile, head, split = map(lax.axis_index, grid)
+        out_gmem, totals_gmem, q_smem, k_smem, v_smem, barriers = refs
+        (tile, head, split), copies = map(lax.axis_index, grid), Copies(barriers, 1)
         row, slot, position, length = (tiles_gmem[i, tile] for i in range(4))
         end, kv_head = position + length, head if decoding else lax.div(head, group)
         pages = jnp.where(length > 0, lax.div(end + TILE - 1, TILE), 0)
@@ -64,45 +102,40 @@ def _attend_tiles(
         def fetch(page: jax.Array, which: int) -> None:
             """Keys and values have a buffer each, which is refilled while the other is in use."""
             where = pl.ds(table_gmem[slot, page] * TILE, TILE), pl.ds((which * kv_heads + kv_head) * dim, dim)
-            plgpu.copy_gmem_to_smem(pool_gmem.at[where], (k_smem, v_smem)[which], ready.at[which])
+            copies.start(which, pool_gmem.at[where], (k_smem, v_smem)[which])
 
-        def score(acc: Any) -> jax.Array:
-            plgpu.wgmma(acc, q_smem, k_smem.T)
-            return acc[...]
-
-        def step(page: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def step(page: jax.Array, carry: tuple[jax.Array, ...], final: bool = False) -> tuple[jax.Array, ...]:
+            """Only the final page can hold a token that a query may not see."""
             peak, total, weighted = carry
-            plgpu.barrier_wait(ready.at[0])
-            scores = pl.run_scoped(score, plgpu.ACC((TILE, TILE), jnp.float32)) * dim**-0.5
-            plgpu.commit_smem()
-            pl.when(page + 1 < last)(lambda: fetch(page + 1, 0))
-            scores = jnp.where(page * TILE + iota(1) <= position + (0 if decoding else iota(0)), scores, _MASKED)
+            copies.wait(0, later=1)
+            pairs = [(q_smem.at[:, piece], k_smem.at[:, piece].T) for piece in pieces]
+            scores = mosaic.add_products(mosaic.zeros((TILE, TILE)), pairs, kernels) * dim**-0.5
+            if final:
+                scores = jnp.where(page * TILE + iota(1) <= position + (0 if decoding else iota(0)), scores, _MASKED)
+            else:
+                mosaic.commit(kernels)
+                fetch(page + 1, 0)
             new_peak = jnp.maximum(peak, scores.max(1))
             weights, shrink = jnp.exp(scores - across_columns(new_peak, TILE)), jnp.exp(peak - new_peak)
-            total = total * shrink + weights.sum(1)
-            plgpu.barrier_wait(ready.at[1])
-
-            @pl.when((page + 1) * TILE > end)
-            def _() -> None:  # past the end lies what others left there, and a weight of zero would not silence a NaN
+            total, weights = total * shrink + weights.sum(1), weights.astype(q.dtype)
+            copies.wait(1, later=0 if final else 1)
+            if final:  # past the end lies what others left there, and a weight of zero would not silence a NaN
                 for piece in pieces:
                     values = plgpu.load(v_smem.at[:, piece], layout=WGMMA)
                     v_smem[:, piece] = jnp.where(page * TILE + iota(0) < end, values, 0)
-                plgpu.commit_smem()
-
-            def add(acc: Any) -> None:
-                plgpu.wgmma(acc, weights.astype(q.dtype), v_smem)
-                plgpu.wgmma_wait(0)
-
-            weighted = pl.run_state(add)(plgpu.ACC.init(weighted * across_columns(shrink, dim)))
-            plgpu.commit_smem()
-            pl.when(page + 1 < last)(lambda: fetch(page + 1, 1))
+                mosaic.commit(kernels)
+            pairs = [(weights[:, at : at + bite], v_smem.at[pl.ds(at, bite)]) for at in range(0, TILE, bite)]
+            weighted = mosaic.add_products(weighted * across_columns(shrink, dim), pairs, kernels)
+            if not final:
+                mosaic.commit(kernels)
+                fetch(page + 1, 1)
             return new_peak, total, weighted
 
-        zeros = plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), PER_ROW)
+        zeros = mosaic.zeros(TILE, PER_ROW)
 
         @pl.when(first >= last)
         def _() -> None:
-            totals_gmem[tile, head, split] = zeros + _MASKED
+            mosaic.store(totals_gmem.at[tile, head, split], zeros + _MASKED)
 
         @pl.when(first < last)
         def _() -> None:
@@ -113,26 +146,26 @@ def _attend_tiles(
             for piece in pieces:
                 source = q_gmem.at[pl.ds(top, TILE), pl.ds(left + piece.start, TILE)]
                 q_smem[:, piece] = plgpu.load(source, layout=WGMMA, optimized=False)
-            plgpu.commit_smem()
-            start = zeros + _MASKED, zeros, plgpu.layout_cast(jnp.zeros((TILE, dim), jnp.float32), WGMMA)
-            peak, total, weighted = lax.fori_loop(first, last, step, start)
-            totals_gmem[tile, head, split] = peak + jnp.log(total)
-            q_smem[...] = (weighted * across_columns(1 / total, dim)).astype(q.dtype)
-            plgpu.commit_smem()
-            index = (tile * grid["head"] + head) * grid["split"] + split
-            plgpu.copy_smem_to_gmem(q_smem.at[pl.ds(0, kept)], out_gmem.at[index])
-            plgpu.wait_smem_to_gmem(0)
+            mosaic.commit(kernels)
+            start = zeros + _MASKED, zeros, mosaic.zeros((TILE, dim))
+            peak, total, weighted = step(last - 1, lax.fori_loop(first, last - 1, step, start), final=True)
+            mosaic.store(totals_gmem.at[tile, head, split], peak + jnp.log(total))
+            results = (weighted * across_columns(1 / total, dim)).astype(q.dtype)
+            if kept == TILE:
+                mosaic.store(out_gmem.at[tile, head, split], results)
+            else:
+                q_smem[...] = results
+                for piece in pieces:
+                    mosaic.store(
+                        out_gmem.at[tile, head, split, :, piece], mosaic.load_top(q_smem.at[pl.ds(0, kept), piece])
+                    )
 
     shape = tuple(grid.values())
-    out, totals = launch(
+    return mosaic.launch(
         kernel,
+        kernels,
         name="decode_attention" if decoding else "prefill_attention",
         grid=grid,
-        out=(
-            jax.ShapeDtypeStruct((shape[0] * shape[1] * shape[2], kept, dim), q.dtype),
-            jax.ShapeDtypeStruct((*shape, TILE), jnp.float32),
-        ),
-        scratch=[*[plgpu.SMEM((TILE, dim), q.dtype, transforms=SWIZZLED)] * 3, plgpu.Barrier(num_barriers=2)],
-        interpret=interpret,
-    )(jnp.pad(q, ((0, TILE), (0, 0))), tiles, pool.reshape(-1, 2 * kv_heads * dim), table)
-    return out.reshape(*shape, kept, dim), totals
+        out=(jax.ShapeDtypeStruct((*shape, kept, dim), q.dtype), jax.ShapeDtypeStruct((*shape, TILE), jnp.float32)),
+        scratch=[*[plgpu.SMEM((TILE, dim), q.dtype, transforms=SWIZZLED)] * 3, Copies.barriers(2, 1, kernels)],
+    )(q, tiles, pool.reshape(-1, 2 * kv_heads * dim), table)

@@ -6,20 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from absl import flags as absl_flags
 
 from ...checkpoints.weights import random_fetcher
 from ...engine import device
 from ...engine.frontend import Frontend
 from ...engine.options import EngineOptions
-from ...model.cache import Batch, Blocks, RecurrentState, make_cache
+from ...model.cache import Batch, Blocks, make_cache
 from ...model.config import ModelConfig
+from ...model.context import Context
 from ...model.formats import WeightFormat, build_params
 from ...model.kernels import Kernels, attention, deltanet
-from ...model.kernels.linear import matmul
+from ...model.kernels.linear import partial_sums
 from ...model.kernels.select import select_kernels
-from ...model.params import arrays, size_in_bytes, specs
+from ...model.params import Attention, arrays, size_in_bytes, specs
 from .. import flags
 from . import comparison, profile, report, work
 from .floors import Floors, best_seconds
@@ -34,7 +34,7 @@ def define(values: flags.Values) -> None:
     flags.define_model(values)
     flags.define_fields(values, EngineOptions, _OPTIONS)
     absl_flags.DEFINE_multi_integer(
-        "rows", [1, 8, 16, 64, 2048], "Of the projections. Repeat it for more.", 1, flag_values=values
+        "rows", [1, 8, 16, 64, 256, 2048], "Of the projections. Repeat it for more.", 1, flag_values=values
     )
     work.define_inspection(values)
 
@@ -96,11 +96,12 @@ def _projections(
     weights = [weight for spec, weight in arrays(params) if spec.kind == "projection"]
 
     def turn(i: jax.Array, _: Any, xs: dict[int, jax.Array], weights: list[Any]) -> list[jax.Array]:
-        return [matmul(xs[w.shape[1]] + i.astype(w.dtype), w, kernels).astype(w.dtype) for w in weights]
+        """As in a step, where the operation that follows adds up a product's parts."""
+        return [partial_sums(xs[w.shape[1]] + i.astype(w.dtype), w, kernels) for w in weights]
 
     for index, rows in enumerate(counts):
         xs = {w.shape[1]: _normal(rows, w.shape[1]) for w in weights}
-        outputs = [jnp.zeros((rows, w.shape[0]), w.dtype) for w in weights]
+        outputs = [jnp.zeros(a.shape, a.dtype) for a in jax.eval_shape(turn, jnp.int32(0), None, xs, weights)]
         name = f"{len(weights)} {'int4' if form.int4 else 'bfloat16'} projections, {rows} rows"
         floor = floors.seconds(size_in_bytes(weights), 2 * rows * sum(w.shape[0] * w.shape[1] for w in weights))
         figure = Figure(name, 0, "ms", peers={"torch": peer[index] * 1e3} if peer else {})
@@ -121,7 +122,7 @@ def _mixer(
     config: ModelConfig, kernels: Kernels, floors: Floors, turns: int, block: int, slots: int, new: int, context: int
 ) -> Case:
     """Each of `slots` sequences has `context` tokens, of which the last `new` are computed."""
-    pages, rows, a, d = context // block, slots * new, config.attention, config.deltanet
+    pages, rows, a = context // block, slots * new, config.attention
     shape = {"pages": slots * pages, "slots": slots, "block_size": block, "max_len": context}
     (pool,) = make_cache(config, jnp.bfloat16, **shape, on_cpu=not kernels.gpu).layers
     table = jnp.arange(slots * pages).reshape(slots, pages)
@@ -131,21 +132,19 @@ def _mixer(
     batch = Batch(owners, positions, owners, table[owners, positions // block], jnp.int32(slots * (new == 1)))
     batch = batch.replace(blocks=blocks if new > 1 else None)
     name = f"{config.mixers[0]}, " + (f"prefill of {new}" if new > 1 else f"{slots} rows at {context} tokens")
-    if not isinstance(pool, RecurrentState):
+    form = WeightFormat(jnp.bfloat16)
+    p = build_params(dataclasses.replace(config, vocab_size=1), form, random_fetcher(config, form)).layers[0].mixer
+    mix: Any
+    if isinstance(p, Attention):
+        mix, parts, width = attention.mix, _normal(1, rows, p.qkv.weight.shape[0]), a.heads * a.head_dim
+        floor = floors.seconds(size_in_bytes(pool), 4 * rows * (context - new / 2) * width)
+    else:
+        mix, parts, width = deltanet.mix, _normal(1, rows, p.qkvz.weight.shape[0]), p.out.weight.shape[1]
+        floor = floors.seconds(2 * size_in_bytes(pool) + parts.nbytes + 2 * rows * width, 0)
 
-        def attend(i: jax.Array, _: Any, q: jax.Array, *rest: Any) -> jax.Array:
-            return attention.attend(q + i.astype(q.dtype), *rest, kernels).astype(q.dtype)  # type: ignore[call-arg]
+    def turn(i: jax.Array, state: Any, p: Any, parts: jax.Array, x: jax.Array, shared: Context) -> Any:
+        pool, out = mix(p, state[0], parts, x, shared)
+        return pool, out[:rows].astype(x.dtype)
 
-        q = _normal(rows, a.heads, a.head_dim)
-        floor = floors.seconds(size_in_bytes(pool), 4 * rows * (context - new / 2) * a.heads * a.head_dim)
-        return Figure(name, 0, "ms"), _repeated(turns, attend, q + 0, q, pool, table, batch), floor
-
-    assert d is not None
-
-    def mix(i: jax.Array, state: Any, qkv: jax.Array, gates: jax.Array, taps: jax.Array, batch: Batch) -> Any:
-        return deltanet.mix(state[0], qkv, -gates, gates, taps, batch, d, kernels, block)
-
-    inputs = _normal(rows, d.conv_width), jnp.full((rows, d.value_heads), 0.5), np.ones((d.conv_taps, d.conv_width))
-    out = jnp.zeros((rows, d.value_heads, d.value_dim))
-    floor = floors.seconds(2 * size_in_bytes(pool) + inputs[0].nbytes + out.nbytes, 0)
-    return Figure(name, 0, "ms"), _repeated(turns, mix, (pool, out), *inputs, batch), floor
+    inputs = p, parts, _normal(rows, config.hidden_size), Context.of_batch(config, batch, table, kernels, block)
+    return Figure(name, 0, "ms"), _repeated(turns, turn, (pool, _normal(rows, width)), *inputs), floor

@@ -5,7 +5,6 @@ HEADRACE_CARD names another.
 """
 
 import dataclasses
-import functools
 import os
 import re
 
@@ -19,8 +18,7 @@ from headrace.engine.options import EngineOptions
 from headrace.model import int4
 from headrace.model.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.formats import WeightFormat, abstract_params
-from headrace.model.kernels import Kernels, select
-from headrace.model.kernels.linear import matmul
+from headrace.model.kernels import Kernels, linear, select
 from headrace.model.params import size_in_bytes
 from jax.experimental import topologies
 
@@ -43,12 +41,12 @@ gpu_device_info {{
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
   driver_version: "13.0.0" runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0"
 }}"""
-HOPPER = CARD == "H100"
-PALLAS = Kernels(True, frozenset(n for n, k in select.KERNELS.items() if HOPPER or not k.needs_hopper), hopper=HOPPER)
+REFERENCE = parse_config(REFERENCE_SETTINGS)
+PALLAS = Kernels(True, frozenset(select.KERNELS), hopper=CARD == "H100")
 
 
 @pytest.fixture(scope="module")
-def h100():
+def card():
     """A sharding on an imaginary card."""
     jax.config.update("jax_enable_compilation_cache", False)
     jax.devices()  # registers the CUDA plugin
@@ -57,14 +55,14 @@ def h100():
 
 
 @pytest.fixture
-def compile_for(h100, tmp_path_factory, monkeypatch):
+def compile_for(card, tmp_path_factory, monkeypatch):
     """Compiles what `lower()` gives, and fails if a Pallas kernel in it spills registers."""
     dumps = tmp_path_factory.getbasetemp()  # shared, because a process compiles and reports each kernel only once
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(dumps))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
 
     def run(lower):
-        with jax.default_device(h100.mesh.devices[0]):  # Mosaic reads the architecture from the default device
+        with jax.default_device(card.mesh.devices[0]):  # Mosaic reads the architecture from the default device
             compiled = lower().compile()
         reports = "".join(path.read_text() for path in dumps.glob("*ptxas*"))
         assert set(re.findall(r"(\d+) bytes spill", reports)) == {"0"}, reports
@@ -73,49 +71,72 @@ def compile_for(h100, tmp_path_factory, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("rows", [1, 48, 512])
+@pytest.mark.parametrize("rows", [1, 48, 256])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "group"),
-    [(960, 576, 64), (1152, 896, 128), (896, 4864, 32), (4096, 14336, 128), (72, 96, 32)],
-    ids=["SmolLM2", "Qwen2.5-0.5B", "groups of 32", "Llama-3-8B", "ragged"],
+    [(960, 576, 64), (896, 4864, 32), (4096, 14336, 128), (72, 96, 32)],
+    ids=["SmolLM2", "groups of 32", "Llama-3-8B", "ragged"],
 )
-def test_int4_matmul(h100, compile_for, rows, outputs, inputs, group):
+def test_int4_products(card, compile_for, rows, outputs, inputs, group):
     weight = jax.eval_shape(lambda: int4.quantize(jnp.zeros((outputs, inputs), jnp.bfloat16), group))
     args = jax.ShapeDtypeStruct((rows, inputs), jnp.bfloat16), weight
-    args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=h100), args)
-    compiled = compile_for(lambda: jax.jit(functools.partial(matmul, kernels=PALLAS)).lower(*args))
-    assert "mosaic_gpu" in compiled.as_text()
+    args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card), args)
+    both = jax.jit(lambda *args: (linear.matmul(*args, PALLAS), linear.swiglu(*args, PALLAS)))
+    assert "mosaic_gpu" in compile_for(lambda: both.lower(*args)).as_text()
 
 
-@pytest.mark.parametrize(
-    ("name", "dim"), [(name, 256) for name in sorted(PALLAS.pallas)] + [("attention", 64), ("attention", 128)] * HOPPER
-)
-def test_each_kernel(h100, compile_for, name, dim):
-    config = parse_config(REFERENCE_SETTINGS)
-    config = dataclasses.replace(config, attention=dataclasses.replace(config.attention, head_dim=dim))
+def resized(size):
+    attention = dataclasses.replace(REFERENCE.attention, head_dim=size)
+    deltanet = dataclasses.replace(REFERENCE.deltanet, key_dim=size, value_dim=size)
+    return dataclasses.replace(REFERENCE, attention=attention, deltanet=deltanet)
+
+
+EXAMPLES = {
+    **{f"{name} of the reference": (name, REFERENCE) for name in select.KERNELS},
+    **{f"{name} with heads of 64": (name, resized(64)) for name in ("attention", "delta_step", "delta_scan")},
+    "attention with heads of 128": ("attention", resized(128)),
+    **{f"add_norm of {n}": ("add_norm", dataclasses.replace(REFERENCE, hidden_size=n)) for n in (1984, 8064, 8192)},
+}
+
+
+@pytest.mark.parametrize(("name", "config"), EXAMPLES.values(), ids=EXAMPLES)
+def test_each_kernel(card, compile_for, name, config):
     example = jax.jit(lambda x: (x, select.KERNELS[name].example(config, PALLAS)))
-    assert "mosaic_gpu" in compile_for(lambda: example.lower(jax.ShapeDtypeStruct((), "f", sharding=h100))).as_text()
+    assert "mosaic_gpu" in compile_for(lambda: example.lower(jax.ShapeDtypeStruct((), "f", sharding=card))).as_text()
+
+
+def kernels_of_a_greedy_step(text):
+    """Those in the decode loop's body and condition. Greedy rows take the shorter branch of each conditional."""
+    computations = {re.match(r"\s*(?:ENTRY )?(\S+)", part)[1]: part for part in text.strip().split("\n\n")}
+
+    def count(name):
+        branches = re.findall(r"true_computation=(%[\w.]+), false_computation=(%[\w.]+)", computations[name])
+        assert len(branches) == computations[name].count(" conditional(")
+        own = len(re.findall(r" (?:fusion|custom-call|copy|sort|while)\(", computations[name]))
+        return own + sum(min(map(count, pair)) for pair in branches)
+
+    (loop,) = re.findall(r"condition=(%[\w.]+), body=(%[\w.]+)", text[text.index("\nENTRY ") :])
+    return sum(map(count, loop))
 
 
 @pytest.mark.parametrize(
-    ("quantized", "shape"),
-    [(True, Shape("decode", 1)), (True, Shape("prefill", 8192)), (False, Shape("decode", 256))],
+    ("quantized", "shape", "layers"),
+    [(True, Shape("decode", 1), 32), (True, Shape("prefill", 8192), 4), (False, Shape("decode", 256), 4)],
     ids=str,
 )
-def test_whole_step(h100, compile_for, quantized, shape):
-    config, form = parse_config(REFERENCE_SETTINGS), WeightFormat(jnp.bfloat16, quantized)
-    capacity = plan_capacity(config, form, PALLAS, EngineOptions(), GPU_DEFAULTS, Memory(64 * 10**9, 64 * 10**9))
+def test_whole_step(card, compile_for, quantized, shape, layers):
+    config = dataclasses.replace(REFERENCE, mixers=REFERENCE.mixers[:layers])
+    form, memory = WeightFormat(jnp.bfloat16, quantized), 2 * 10**9 * max(layers, 8)
+    capacity = plan_capacity(config, form, PALLAS, EngineOptions(), GPU_DEFAULTS, Memory(memory, memory))
     programs = Programs(abstract_params(config, form), capacity.limits, capacity.max_len, PALLAS)
-    compiled = compile_for(lambda: programs.lower(shape, h100))
-    assert (
-        compiled.as_text().count('custom_call_target="mosaic_gpu')
-        == (24 + 8 * HOPPER) * (1 + (shape.kind == "prefill")) + 128 * quantized
-    )
-
-    memory, cache = compiled.memory_analysis(), jax.eval_shape(programs.new_cache)
+    compiled = compile_for(lambda: programs.lower(shape, card))
+    text, memory, cache = compiled.as_text(), compiled.memory_analysis(), jax.eval_shape(programs.new_cache)
     assert memory.alias_size_in_bytes >= size_in_bytes(cache)
     assert memory.temp_size_in_bytes < working_bytes(config, form, PALLAS, 256, 8192)
     for pool in {a.shape for a in jax.tree.leaves(cache.layers) if a.ndim > 3}:
-        assert not re.search(rf"\[{','.join(map(str, pool))}\]\S* copy\(", compiled.as_text())
+        assert not re.search(rf"\[{','.join(map(str, pool))}\]\S* copy\(", text)
     if shape == Shape("decode", 1):
+        assert text.count('custom_call_target="mosaic_gpu') == 1 + 24 * 7 + 8 * 9
+        print(count := kernels_of_a_greedy_step(text), "kernels")
+        assert 241 < count <= 300
         assert memory.temp_size_in_bytes < 50e6

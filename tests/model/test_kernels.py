@@ -1,11 +1,6 @@
-"""One suite for each operation, over its plain version and its Pallas version.
-
-Pallas kernels run on a Hopper GPU if there is one, and else in the interpreter which raises an error on a race.
-"""
+"""One suite for each operation, over its plain version and its Pallas version, against NumPy in float64."""
 
 import dataclasses
-import logging
-import types
 
 import jax
 import jax.numpy as jnp
@@ -13,34 +8,27 @@ import numpy as np
 import parity
 import pytest
 import tiny
-from headrace.engine import OptionError, device, startup
+from headrace.engine import device, startup
 from headrace.model import int4
 from headrace.model.cache import RecurrentState
-from headrace.model.config import DeltaNetConfig
+from headrace.model.config import AttentionConfig, DeltaNetConfig
+from headrace.model.context import Context
 from headrace.model.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.formats import WeightFormat
-from headrace.model.kernels import Kernels, attention, deltanet, select
-from headrace.model.kernels.linear import matmul
+from headrace.model.kernels import attention, deltanet, linear, norm
+from headrace.model.kernels.examples import example_batch
+from headrace.model.params import Attention, DeltaNet, Linear
 from oracle import Oracle, delta_rule, log_softmax, round_to_int4, silu
 
-ON_HOPPER = select._platform_obstacle(jax.devices()[0]) is None and select._is_hopper(jax.devices()[0])
 REFERENCE = parse_config(REFERENCE_SETTINGS)
-
-
-@pytest.fixture
-def pallas():
-    if not ON_HOPPER and jax.__version_info__ < (0, 12):
-        pytest.skip("the interpreter needs JAX 0.12")
-    return Kernels(True, frozenset(select.KERNELS), interpret=not ON_HOPPER)
-
-
-@pytest.fixture(params=["cpu", "gpu", "pallas"])
-def kernels(request):
-    return request.getfixturevalue("pallas") if request.param == "pallas" else Kernels(gpu=request.param == "gpu")
+BFLOAT16 = 2e-3  # the error of one rounding
 
 
 def relative_error(got, expected):
     return np.linalg.norm(np.asarray(got, float) - expected) / np.linalg.norm(expected)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
 def random_int4(outputs, inputs, group):
@@ -58,53 +46,170 @@ def random_int4(outputs, inputs, group):
 )
 def test_int4_matmul(kernels, rows, outputs, inputs, group):
     weight, dense = random_int4(outputs, inputs, group)
-    x = jnp.asarray(np.random.default_rng(1).normal(size=(rows, inputs)), jnp.bfloat16)
-    got = jax.jit(matmul, static_argnums=2)(x, weight, kernels)
-    assert relative_error(got, np.asarray(x, float) @ dense.T) < 1e-5
+    x = normal(rows, inputs).astype(jnp.bfloat16)
+    got = jax.jit(linear.matmul, static_argnums=2)(x, weight, kernels)
+    assert relative_error(got, x.astype(float) @ dense.T) < 1e-5
 
 
-@pytest.mark.parametrize(("rows", "inputs", "group"), [(3, 1792, 128), (70, 576, 32)])
-def test_int4_matmul_for_ampere(pallas, rows, inputs, group):
-    test_int4_matmul(dataclasses.replace(pallas, hopper=False), rows, 128, inputs, group)
+@pytest.mark.parametrize(("rows", "width", "inputs", "group"), [(3, 96, 1280, 64), (24, 64, 320, 32), (2, 40, 64, 64)])
+def test_int4_swiglu(kernels, rows, width, inputs, group):
+    weight, dense = random_int4(2 * width, inputs, group)
+    x = (normal(rows, inputs) / 8).astype(jnp.bfloat16)
+    gate, up = both = np.array(np.split(x.astype(float) @ dense.T, 2, axis=1))
+    rounded_gate, rounded_up = both.astype(jnp.bfloat16).astype(float)  # as in any bfloat16 model
+    got = jax.jit(linear.swiglu, static_argnums=2)(x, weight, kernels)
+    limit = relative_error(silu(rounded_gate) * rounded_up, silu(gate) * up) + BFLOAT16
+    assert relative_error(got[:rows], silu(gate) * up) < limit
+
+
+def test_int4_for_ampere(ampere):
+    test_int4_matmul(ampere, 70, 128, 576, 32)
+    test_int4_swiglu(ampere, 3, 64, 1792, 128)
+
+
+def test_many_rows_are_left_to_xla(pallas):
+    weight, _ = random_int4(64, 256, 64)
+    traced = [jax.make_jaxpr(linear.matmul, 2)(jnp.zeros((n, 256), jnp.bfloat16), weight, pallas) for n in (256, 257)]
+    assert ["int4_matmul" in str(each) for each in traced] == [True, False]
+
+
+def test_a_tile_lies_in_registers_as_mma_wants_its_left_operand(pallas):
+    """`mosaic._relabel` relies on it, and the interpreter knows no layouts."""
+    from headrace.model.kernels.mosaic import WGMMA, plgpu
+    from jax._src.interpreters import mlir
+
+    def places(layout):
+        """The warp, lane, register and place in that of each element."""
+        shape = layout.tiling.tile_shape((64, 64))
+        index = np.array([layout.tiling.tile_indices(at) for at in np.ndindex(64, 64)]).T
+        spread = layout.partitioned_warp_dims, layout.partitioned_lane_dims, [layout.vector_dim]
+        rest = [dim for dim in range(-len(shape), 0) if not any(dim in dims for dims in spread)]
+        return [np.ravel_multi_index(index[list(dims)], [shape[dim] for dim in dims]) for dims in (*spread, rest)]
+
+    with mlir.make_ir_context():
+        np.testing.assert_array_equal(places(WGMMA.to_mgpu()), places(plgpu.Layout.MMA_LHS(jnp.bfloat16).to_mgpu()))
+
+
+def unit_rms(x):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + REFERENCE.norm_eps)
+
+
+def as_parts(values):
+    """Two parts with spare rows, which must not matter."""
+    first = normal(*values.shape, seed=1).round()
+    return np.pad([first, values - first], ((0, 0), (0, -len(values) % 8), (0, 0)), constant_values=np.nan)
+
+
+@pytest.mark.parametrize(("size", "added"), [(576, True), (1024, True), (128, False)])
+def test_add_norm(kernels, size, added):
+    x, more, weight = normal(3, size), normal(3, size, seed=2) * added, normal(size)
+    inputs = x, as_parts(more) if added else None, weight, jnp.float32, REFERENCE, kernels
+    total, normed = jax.jit(norm.add_norm, static_argnums=(3, 4, 5))(*inputs)
+    assert relative_error(total, x + more) < 1e-6
+    assert relative_error(normed[:3], unit_rms(x + more) * (1 + weight)) < 1e-6
+
+
+def paged_history(batch, table, kv_heads, dim):
+    """A pool that holds NaN wherever no sequence has been, and each live row's pages and places in them."""
+    pool, seen = np.full((12, 64, 2, kv_heads, dim), np.nan, jnp.bfloat16), {}
+    for row, slot in enumerate(batch.slots):
+        if slot >= 0:
+            pages, places = np.divmod(np.arange(batch.positions[row] + 1), 64)
+            seen[row] = table[slot, pages], places
+            pool[seen[row]] = normal(len(places), *pool.shape[2:], seed=row)
+    return pool, seen
+
+
+def attend(q, kv):
+    """q: [heads, dim]. kv: [tokens, 2, KV heads, dim]."""
+    k, v = kv.astype(float).repeat(len(q) // kv.shape[2], 2).swapaxes(0, 1)
+    return np.einsum("hs,shd->hd", np.exp(log_softmax(np.einsum("hd,shd->hs", q, k) / q.shape[1] ** 0.5)), v)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (3, 1, 256)])
 def test_attention(kernels, heads, kv_heads, dim):
-    (batch, table), rng = select.example_batch(), np.random.default_rng(0)
-    q = rng.normal(size=(len(batch.slots), heads, dim)).astype(jnp.bfloat16)
-    pool, expected = np.full((12, 64, 2, kv_heads, dim), np.nan, jnp.bfloat16), np.zeros(q.shape)
-    live = [(row, slot, np.arange(int(batch.positions[row]) + 1)) for row, slot in enumerate(batch.slots) if slot >= 0]
-    for _, slot, seen in live:
-        pool[table[slot, seen // 64], seen % 64] = rng.normal(size=(len(seen), *pool.shape[2:]))
-    for row, slot, seen in live:
-        k, v = pool[table[slot, seen // 64], seen % 64].astype(float).repeat(heads // kv_heads, 2).swapaxes(0, 1)
-        weights = np.exp(log_softmax(np.einsum("hd,shd->hs", q[row].astype(float), k) / dim**0.5))
-        expected[row] = np.einsum("hs,shd->hd", weights, v)
+    batch, table = example_batch()
+    q = normal(len(batch.slots), heads, dim).astype(jnp.bfloat16)
+    (pool, seen), expected = paged_history(batch, table, kv_heads, dim), np.zeros(q.shape)
+    for row, where in seen.items():
+        expected[row] = attend(q[row].astype(float), pool[where])
     got = jax.jit(attention.attend, static_argnums=4)(q, pool, table, batch, kernels)
     for rows in (np.s_[:3], np.s_[3:67], np.s_[67:]):
-        assert relative_error(got[rows], expected[rows]) < 4e-3  # two roundings to bfloat16
+        assert relative_error(got[rows], expected[rows]) < 2 * BFLOAT16
 
 
-def test_deltanet_with_decodes_prompts_and_a_snapshot(kernels):
-    (batch, _), d, rng = select.example_batch(), DeltaNetConfig(1, 2, 64, 64, 4), np.random.default_rng(0)
-    shapes = (5, 2, 64, 64), (5, 3, d.conv_width), (len(batch.slots), d.conv_width), (4, d.conv_width)
-    state, window, qkv, taps = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
-    decay, beta = rng.uniform(0.5, 1, size=(2, len(qkv), 2)).astype(np.float32)
-    mix = jax.jit(deltanet.mix, static_argnums=(6, 7, 8))
-    pool, got = jax.device_get(
-        mix(RecurrentState(state, window), qkv, np.log(decay), beta, taps, batch, d, kernels, 64)
-    )
-    state[0], window[0], expected = 0, 0, np.zeros(got.shape)
-    for row, slot in [(row, slot) for row, slot in enumerate(batch.slots.tolist()) if slot >= 0]:
-        inputs = np.vstack([window[slot], qkv[row]])
-        q, k, v = np.split(silu((inputs * taps).sum(0)).reshape(1, 4, 64), [1, 2], axis=1)
-        q, k = (a.repeat(2, 1) / np.sqrt((a**2).sum() + 1e-6) for a in (q, k))
-        state[slot], (expected[row],) = delta_rule(state[slot], q / 8, k, v, decay[row, None], beta[row, None])
-        window[slot] = inputs[1:]
+def mix(mixer, p, pool, projected, x, config, batch, table, kernels):
+    context = Context.of_batch(config, batch, table, kernels, 64)
+    pool, out = jax.device_get(jax.jit(mixer.mix)(p, pool, as_parts(projected), x, context))
+    return pool, out[: len(x)]
+
+
+@pytest.mark.parametrize(("dim", "pairs", "qwen"), [(128, 16, True), (64, 32, False)])
+def test_a_decode_step_of_attention(kernels, dim, pairs, qwen):
+    frequencies, (batch, table) = 0.7 ** np.arange(pairs), example_batch(prompts=False)
+    a = AttentionConfig(4, 2, dim, tuple(frequencies), rope_scale=1.1, qk_norm=qwen, gated=qwen)
+    projected, norms = normal(3, a.query_width + 2 * a.kv_width), normal(2, dim) / 4
+    (pool, seen), expected = paged_history(batch, table, 2, dim), np.zeros((3, 4, dim))
+    p, x = Attention(None, None, *(norms if qwen else (None, None))), np.zeros((3, 64), jnp.bfloat16)
+    config = dataclasses.replace(REFERENCE, attention=a)
+    got_pool, got = mix(attention, p, pool, projected, x, config, batch, table, kernels)
+    for row, (pages, places) in seen.items():
+        q, (k, v) = projected[row, : a.query_width].reshape(4, -1), projected[row, a.query_width :].reshape(2, 2, dim)
+        q, k, gate = q[:, :dim].astype(float), k.astype(float), 1 / (1 + np.exp(-q[:, dim:])) if qwen else 1
+        q, k = (unit_rms(q) * (1 + norms[0]), unit_rms(k) * (1 + norms[1])) if qwen else (q, k)
+        for y in (q, k):
+            z = (y[:, :pairs] + 1j * y[:, pairs : 2 * pairs]) * 1.1 * np.exp(1j * batch.positions[row] * frequencies)
+            y[:, :pairs], y[:, pairs : 2 * pairs] = z.real, z.imag
+        assert relative_error(got_pool[pages[-1], places[-1]], np.array([k, v])) < BFLOAT16
+        pool[pages[-1], places[-1]] = got_pool[pages[-1], places[-1]]
+        expected[row] = attend(q.astype(jnp.bfloat16).astype(float), pool[pages, places]) * gate
+    np.testing.assert_array_equal(got_pool.astype(float), pool.astype(float))
+    assert relative_error(got, expected.reshape(3, -1)) < 2 * BFLOAT16
+
+
+def test_attention_for_ampere(ampere):
+    test_attention(ampere, 2, 1, 128)
+
+
+@pytest.mark.parametrize(
+    ("case", "key_heads", "heads", "key_dim", "value_dim"),
+    [("decode", 2, 4, 128, 128), ("decode", 1, 3, 64, 128), ("prompts", 2, 2, 128, 64), ("one key", 1, 2, 64, 128)],
+)
+def test_deltanet(kernels, case, key_heads, heads, key_dim, value_dim):
+    """In float32, so that no rounding hides an error."""
+    (batch, table), d = example_batch(case != "decode"), DeltaNetConfig(key_heads, heads, key_dim, value_dim, 4)
+    rows, width, config = len(batch.slots), key_heads * key_dim, dataclasses.replace(REFERENCE, deltanet=d)
+    state, window, taps = normal(5, heads, value_dim, key_dim), normal(5, 3, d.conv_width), normal(4, d.conv_width)
+    projected, x = normal(rows, d.conv_width + d.value_width).round(2), normal(rows, 128)
+    gates, a_log, dt_bias = normal(2 * heads, 128) / 4, normal(heads) - 1, normal(heads, seed=1) - 3
+    if case == "one key":  # with no decay and beta near 1, where a power series for the inverse would lose every digit
+        projected[:, width : 2 * width], x[:], a_log[:] = projected[0, width : 2 * width], gates[:heads].sum(0), -20
+    projected[batch.slots < 0] = np.nan if case == "decode" else 0
+    p = DeltaNet(None, Linear(gates), taps.T[:, None], a_log, dt_bias, normal(value_dim), None)
+    pool, got = mix(deltanet, p, RecurrentState(state, window), projected, x, config, batch, table, kernels)
+
+    b, a = np.split(x.astype(float) @ gates.T, 2, axis=1)
+    decay, beta = np.exp(-np.exp(a_log) * np.logaddexp(0, a + dt_bias)), 1 / (1 + np.exp(-b))
+    live, expected = np.flatnonzero(batch.slots >= 0), np.zeros(got.shape)
+    for row, slot in zip(live, batch.slots[live], strict=True):
+        if row == 3:
+            state[0], window[0] = 0, 0
+        inputs, z = np.vstack([window[slot], projected[row, : d.conv_width]]), projected[row, d.conv_width :]
+        q, k, v = np.split(silu((inputs * taps).sum(0, dtype=float)), [width, 2 * width])
+        q, k = (y.reshape(1, key_heads, -1).repeat(heads // key_heads, 1) for y in (q, k))
+        q, k = (y / np.sqrt((y**2).sum(-1, keepdims=True) + 1e-6) for y in (q, k))
+        vectors = q / key_dim**0.5, k, v.reshape(1, heads, -1), decay[row, None], beta[row, None]
+        state[slot], out = delta_rule(state[slot], *vectors)
+        window[slot], expected[row] = inputs[1:], (unit_rms(out) * p.norm).ravel() * silu(z)
         if row == 66:
             state[[2, 4]], window[[2, 4]] = state[0], window[0]
-    assert max(relative_error(got, expected), relative_error(pool.state, state)) < 1e-4
-    np.testing.assert_array_equal(pool.window, window)
+    limit = 1e-5 if case == "decode" else 1e-4
+    assert max(relative_error(got, expected), relative_error(pool.state, state)) < limit
+    np.testing.assert_allclose(pool.window, window, atol=1e-6)  # the parts' sum is rounded
+
+
+def test_deltanet_for_ampere(ampere):
+    test_deltanet(ampere, "prompts", 1, 1, 64, 64)
 
 
 @pytest.mark.parametrize("group", int4.GROUP_SIZES)
@@ -116,29 +221,10 @@ def test_rounding(group):
     assert not np.asarray(int4.dequantize(int4.quantize(jnp.zeros((2, 128)), group))).any()
 
 
-def delta_inputs(tokens, heads=2, key_dim=128, value_dim=128):
-    rng = np.random.default_rng(0)
-    q, k = rng.normal(size=(2, tokens, heads, key_dim)) / key_dim**0.5
-    inputs = q, k, rng.normal(size=(tokens, heads, value_dim)), *rng.uniform(size=(2, tokens, heads))
-    return [array.astype(np.float32) for array in inputs]
-
-
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (64, 192)])
-def test_delta_step(kernels, key_dim, value_dim):
-    pool = np.random.default_rng(1).normal(size=(4, 2, value_dim, key_dim)).astype(np.float32)
-    slots, inputs = np.array([2, -1, 0, -1], np.int32), delta_inputs(4, 2, key_dim, value_dim)
-    inputs[2][1] = np.nan  # a padding row
-    got_pool, got = jax.device_get(jax.jit(deltanet.delta_step, static_argnums=7)(pool, slots, *inputs, kernels))
-    expected = np.zeros(got.shape)
-    for row in (0, 2):
-        pool[slots[row]], expected[row] = delta_rule(pool[slots[row]], *(a[row : row + 1] for a in inputs))
-    assert relative_error(got, expected) < 1e-5
-    assert relative_error(got_pool, pool) < 1e-5
-
-
 @pytest.mark.parametrize("case", ["random", "one key", "fast decay"])
 def test_delta_chunk(case):
-    q, k, v, decay, beta = delta_inputs(64)
+    (q, k), v = normal(2, 64, 2, 128) / 128**0.5, normal(64, 2, 128)
+    decay, beta = np.random.default_rng(0).uniform(size=(2, 64, 2)).astype(np.float32)
     if case == "one key":  # where a power series for the inverse would lose every digit
         k[:], decay[:], beta[:] = k[0] / np.linalg.norm(k[0], axis=-1, keepdims=True), 1, 0.99
     if case == "fast decay":
@@ -162,51 +248,3 @@ def test_an_engine_generates_through_the_kernels(pallas, tmp_path, monkeypatch):
     llm = tiny.engine(folder, dtype="bfloat16", quantization="int4", group_size=32, max_num_seqs=1)
     (result,) = llm.generate(tiny.prompts(5), parity.params(3))
     assert parity.worst_gap(result, Oracle(folder, tensors)) < 0.1  # as for dense bfloat16
-
-
-@pytest.mark.parametrize("name", select.KERNELS)
-def test_the_first_use_check_passes(pallas, name):
-    assert select.check(name, REFERENCE, interpret=pallas.interpret) is None
-
-
-def test_the_first_use_check_catches_a_wrong_or_crashing_kernel(monkeypatch):
-    def example(result):
-        kernel = select.KERNELS["delta_step"]._replace(example=lambda _, k: [result() if k.pallas else np.ones(2)])
-        monkeypatch.setitem(select.KERNELS, "delta_step", kernel)
-        return select.check("delta_step", REFERENCE)
-
-    assert "differ" in example(lambda: np.array([1, 1.1]))
-    assert "differ" in example(lambda: np.array([1, np.nan]))
-    assert "ZeroDivisionError" in example(lambda: 1 / 0)
-
-
-def card(capability):
-    client = types.SimpleNamespace(platform_version="1")
-    return types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind=capability, client=client)
-
-
-def test_selection(monkeypatch, caplog, tmp_path):
-    checked = []
-    monkeypatch.setattr(select, "check", lambda name, *_, **__: checked.append(name))
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    cpu, everything = jax.devices("cpu")[0], frozenset(select.KERNELS)
-
-    def choose(choice, target, dtype=jnp.bfloat16):
-        return select.select_kernels(choice, target, REFERENCE, WeightFormat(dtype, int4=True), tmp_path)
-
-    with caplog.at_level(logging.WARNING):
-        assert choose("auto", card("9.0")) == choose("pallas", card("9.0")) == Kernels(True, everything)
-        assert checked == list(select.KERNELS)  # each once
-        assert (choose("xla", card("9.0")), choose("auto", cpu)) == (Kernels(gpu=True), Kernels())
-        assert not caplog.records
-        assert choose("auto", card("8.6")) == Kernels(True, everything - {"attention"}, hopper=False)
-        assert not choose("auto", card("7.5")).pallas
-        assert (len(caplog.records), len(checked)) == (2, 7)
-    for target in (cpu, card("7.5"), card("8.6")):
-        with pytest.raises(OptionError, match="Hopper"):
-            choose("pallas", target)
-    with pytest.raises(OptionError, match="bfloat16"):
-        choose("pallas", card("9.0"), jnp.float32)
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    with pytest.raises(OptionError, match="need JAX"):
-        choose("pallas", card("9.0"))

@@ -1,0 +1,31 @@
+"""RMS norms, and the step that adds a projection's output to the residual stream and norms the sum."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..config import ModelConfig
+from . import Kernels
+from .linear import total
+
+
+def rms_norm(x: jax.Array, weight: jax.Array, config: ModelConfig) -> jax.Array:
+    return unit_rms(x, config.norm_eps) * (weight + config.norm_offset)
+
+
+def unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def add_norm(
+    x: jax.Array, parts: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig, kernels: Kernels
+) -> tuple[jax.Array, jax.Array]:
+    """x: float32 [rows, hidden]. Returns x plus any parts, and the norm of that in `dtype`, maybe with spare rows."""
+    if "add_norm" in kernels.pallas:
+        from . import residual
+
+        return residual.add_norm(x, parts, weight, dtype, config, kernels)
+    x = x if parts is None else x + total(parts, len(x))
+    return x, rms_norm(x, weight, config).astype(dtype)

@@ -1,0 +1,27 @@
+"""The Pallas version of `norm.add_norm`: one warpgroup holds a row in registers."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from ..config import ModelConfig
+from . import Kernels, mosaic
+
+
+def add_norm(
+    x: jax.Array, parts: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig, kernels: Kernels
+) -> tuple[jax.Array, jax.Array]:
+    layout = mosaic.flat_layout(x.shape[1], widest=4)
+
+    def kernel(x_gmem: Any, parts_gmem: Any, weight_gmem: Any, sum_gmem: Any, normed_gmem: Any) -> None:
+        row = lax.axis_index("row")
+        vector = mosaic.load(x_gmem.at[row], layout)
+        if parts_gmem is not None:
+            vector += mosaic.load_total(parts_gmem, row, slice(None), layout)
+        scale = mosaic.load(weight_gmem, layout) + config.norm_offset
+        mosaic.store(normed_gmem.at[row], vector * mosaic.inverse_rms(vector, config.norm_eps) * scale)
+        mosaic.store(sum_gmem.at[row], vector)
+
+    out = jax.ShapeDtypeStruct(x.shape, x.dtype), mosaic.with_spare_rows(len(x), x.shape[1], dtype)
+    return mosaic.launch(kernel, kernels, name="add_norm", grid={"row": len(x)}, out=out)(x, parts, weight)
