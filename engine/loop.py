@@ -123,7 +123,7 @@ class Loop:
         rows = offsets(plan)
         scored = [each for row, at in rows[len(plan.decodes) :] for each in _sample_of(row).scored(row, at)]
         call = Call(plan, {}, scored, self._probe([row for row, _ in rows]))
-        if missing := self.runner.missing(call):
+        if missing := self.runner.missing(call, decodes_follow=not self.scheduler.waiting):
             self.compile(missing)
         for row in plan.chunks:
             if row.shared is not None:

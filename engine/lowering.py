@@ -1,5 +1,6 @@
 """The shapes of the programs for one model and cache. It needs no arrays, so it can lower them for any device."""
 
+import dataclasses
 import functools
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from ..model.kernels import Kernels
 from ..model.params import Params
 from ..sched import Buckets, Limits, Plan
 from . import programs, sampler
+from .program_cache import kept
 from .spread import SAME, SPLIT, Spread
 
 # For each program: how its inputs and outputs lie on a mesh, and the inputs that it updates in place.
@@ -110,4 +112,17 @@ class Programs:
             args, static = (cache.page_table, state, ints(), ints(cache.page_table.shape[1]), *inputs), {}
         specs = _SIGNATURES[shape.kind][0]
         args = tuple(self.spread.abstract(arg, spec, sharding) for arg, spec in zip(args, specs, strict=True))
-        return _jitted(shape.kind, self.spread, **static).lower(*args)
+        jitted = _jitted(shape.kind, self.spread, **static)
+        if self._worth_keeping(shape):
+            kernels = dataclasses.asdict(self.kernels) | {"pallas": sorted(self.kernels.pallas)}  # a set's order varies
+            device = next(iter(sharding.device_set))
+            function = kept(jitted.__wrapped__, args, (shape, static | {"kernels": kernels}), device)
+            jitted = jax.jit(function, donate_argnums=_SIGNATURES[shape.kind][2])
+        return jitted.lower(*args)
+
+    def _worth_keeping(self, shape: Shape) -> bool:
+        """A probe may run the user's function, and no name says what that does."""
+        kernels = self.kernels
+        return (
+            bool(kernels.pallas) and not kernels.interpret and shape.kind in ("prefill", "decode") and not shape.probe
+        )

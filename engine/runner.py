@@ -71,11 +71,17 @@ class Runner:
             self._zeros[key] = self._put(np.zeros(shape, dtype))
         return self._zeros[key]
 
-    def missing(self, call: Call) -> list[Shape]:
-        """The programs that must be compiled before a call can run."""
-        shapes = [self.programs.shape_of(call.plan, call.probe), Shape("admit")]
-        shapes += [Shape("sample")] * bool(call.plan.chunks and programs.sampled_rows(call.plan))
-        return [shape for shape in shapes + [Shape("score")] * bool(call.scored) if shape not in self.compiled]
+    def missing(self, call: Call, decodes_follow: bool) -> list[Shape]:
+        """The programs that must be compiled before a call can run.
+
+        If there are any and its rows will decode next, that program is added, to compile beside them.
+        """
+        shapes, rows = [self.programs.shape_of(call.plan, call.probe), Shape("admit")], programs.sampled_rows(call.plan)
+        shapes += [Shape("sample")] * bool(call.plan.chunks and rows) + [Shape("score")] * bool(call.scored)
+        going_on = [row for row in rows if row.start + row.count + 1 < row.sequence.max_len]
+        if decodes_follow and going_on and shapes[0].kind == "prefill" and shapes[0] not in self.compiled:
+            shapes.append(self.programs.shape_of(Plan(going_on, []), call.probe))
+        return [shape for shape in shapes if shape not in self.compiled]
 
     def compile(self, shapes: Iterable[Shape]) -> None:
         """Tracing needs the interpreter, so it is done here. XLA compiles the traced programs side by side."""

@@ -127,7 +127,7 @@ def build_parts(config: ModelConfig, form: WeightFormat, fetch: Fetch, places: P
             order = jax.device_put(np.arange(spec.shape[1], dtype=np.int32), device) if packing.order else None
             weight = int4.quantize(weight, packing.group).replace(order=order)
         # Waiting lets go of this array's unpacked and host copies before the next is read.
-        return jax.block_until_ready(weight)
+        return weight if isinstance(jax.tree.leaves(weight)[0], jax.core.Tracer) else jax.block_until_ready(weight)
 
     def build(spec: Spec) -> list[Weight]:
         pieces = []

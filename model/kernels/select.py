@@ -16,6 +16,7 @@ import numpy as np
 from ..config import ModelConfig
 from ..errors import OptionError
 from ..formats import WeightFormat
+from ..sources import SOURCES
 from . import Kernels, examples
 
 log = logging.getLogger("headrace")
@@ -101,9 +102,8 @@ def _platform_obstacle(device: Any) -> str | None:
 
 def check_once(name: str, config: ModelConfig, device: Any, verdicts: Path) -> str | None:
     """A pass is kept as an empty file, named for all that it depends on. A failure may not last, and isn't kept."""
-    code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     versions = jax.__version__, jax.lib.__version__, device.client.platform_version
-    facts = code, versions, device.device_kind, config
+    facts = SOURCES, versions, device.device_kind, config
     passed = verdicts / f"{name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
     if os.path.exists(passed):
         return None

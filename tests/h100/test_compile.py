@@ -15,7 +15,8 @@ from headrace.engine.capacity import plan_capacity, working_bytes
 from headrace.engine.device import GPU_DEFAULTS, Memory
 from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
-from headrace.model import int4
+from headrace.engine.spread import Spread
+from headrace.model import int4, parallel
 from headrace.model.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.formats import WeightFormat, abstract_params
 from headrace.model.kernels import Kernels, linear, select
@@ -46,12 +47,16 @@ PALLAS = Kernels(True, frozenset(select.KERNELS), hopper=CARD == "H100")
 
 
 @pytest.fixture(scope="module")
-def card():
-    """A sharding on an imaginary card."""
-    jax.config.update("jax_enable_compilation_cache", False)
+def devices(tmp_path_factory):
+    """Two imaginary cards."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("cache")))
     jax.devices()  # registers the CUDA plugin
-    (device,) = topologies.get_topology_desc(platform="cuda", target_config=TARGET, topology="1x1x1").devices
-    return jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
+    return topologies.get_topology_desc(platform="cuda", target_config=TARGET, topology="1x1x2").devices
+
+
+@pytest.fixture(scope="module")
+def card(devices):
+    return jax.NamedSharding(jax.sharding.Mesh(devices[:1], ("device",)), jax.P())
 
 
 @pytest.fixture
@@ -140,3 +145,14 @@ def test_whole_step(card, compile_for, quantized, shape, layers):
         print(count := kernels_of_a_greedy_step(text), "kernels")
         assert 241 < count <= 300
         assert memory.temp_size_in_bytes < 50e6
+
+
+def test_a_step_split_over_two_cards(devices, compile_for):
+    config, form = dataclasses.replace(REFERENCE, mixers=REFERENCE.mixers[2:4]), WeightFormat(jnp.bfloat16, True)
+    kernels, memory = dataclasses.replace(PALLAS, split=True), Memory(16 * 10**9, 16 * 10**9)
+    capacity = plan_capacity(config, form, kernels, EngineOptions(), GPU_DEFAULTS, memory, 2)
+    spread = Spread(jax.sharding.Mesh([devices], ("copy", parallel.AXIS)))
+    programs = Programs(abstract_params(config, form, 2), capacity.limits, capacity.max_len, kernels, spread)
+    text = compile_for(lambda: programs.lower(Shape("decode", 4), jax.NamedSharding(spread.mesh, jax.P()))).as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 1 + 7 + 9
+    assert len(re.findall(r" all-reduce(-start)?\(", text)) == 1 + 2 * 2

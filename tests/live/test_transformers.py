@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import parity
 import pytest
@@ -12,6 +13,7 @@ import transformers
 from headrace.checkpoints.files import locate
 from headrace.engine.chat_template import ChatTemplate
 from headrace.engine.tokenizer import load_tokenizer
+from headrace.model import int4
 from headrace.model.families import parse_config
 from huggingface_hub import hf_hub_download
 from oracle import Oracle
@@ -51,6 +53,36 @@ def test_rope_scaling(checkpoint, family):
 
 def test_every_schedule_of_real_weights():
     parity.check_every_schedule(tiny.SMOLLM2, load(tiny.SMOLLM2), vocab=49152)
+
+
+def gaps_in_bfloat16(folder, prompts, tokens, **options):
+    """The mean errors of the engine's logprobs and of transformers', against float32 with the same weights."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if options.get("quantization") and "proj" in name and not name.endswith(("_a.weight", "_b.weight")):
+            packed = int4.quantize(jnp.asarray(weight.data.float().numpy(), jnp.bfloat16), options["group_size"])
+            weight.data = torch.from_numpy(np.asarray(int4.dequantize(packed), np.float32)).bfloat16()
+    results = tiny.engine(folder, dtype="bfloat16", **options).generate(prompts, parity.params(tokens))
+    ours = np.array([[entry.logprob for entry in row.values()] for r in results for row in r.outputs[0].logprobs])
+
+    def run(model):
+        rows = []
+        for result in results:
+            (output,) = result.outputs
+            logprobs = reference(model)(result.prompt_token_ids + output.token_ids)[-tokens - 1 : -1]
+            rows += [row[list(entries)] for row, entries in zip(logprobs, output.logprobs, strict=True)]
+        return np.array(rows)
+
+    theirs, exact = run(model), run(model.float())
+    return np.abs(ours - exact).mean(), np.abs(theirs - exact).mean()
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "group_size": 32}], ids=["dense", "int4"])
+def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, options):
+    folder = tiny.write(tmp_path, "qwen3_5")
+    tiny.save(folder, {name: w.astype(jnp.bfloat16).astype(np.float32) for name, w in tiny.load(folder).items()})
+    ours, theirs = gaps_in_bfloat16(folder, tiny.prompts(100), 60, **options)
+    assert 0 < ours <= theirs
 
 
 def test_a_multimodal_model_saved_by_transformers(tmp_path, checkpoint):

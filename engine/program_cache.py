@@ -1,0 +1,92 @@
+"""Lowered programs on disk, found by what they were made from.
+
+JAX's cache finds a compiled program by its lowered form, so it doesn't spare the lowering, which is slow for Pallas.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import logging
+import os
+import pickle
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import flax
+import jax
+from jax import export
+
+from ..model.sources import SOURCES
+
+log = logging.getLogger("headrace")
+
+
+def kept(function: Callable[..., Any], args: tuple[Any, ...], facts: Any, device: Any) -> Callable[..., Any]:
+    """`function` for abstract `args`, from the disk if it is there. `facts` are all else that it depends on."""
+    importlib.import_module("jax.experimental.pallas.mosaic_gpu")  # it registers settings, and what runs its kernels
+    if (path := _place((facts, args), device)) is None:
+        return function
+    program, results = _load(path) or _save(path, *_export(function, args, device))
+
+    def call(*given: Any) -> Any:
+        return jax.tree.unflatten(results, program.call(*jax.tree.leaves(given)))
+
+    call.__name__ = function.__name__
+    return call
+
+
+def _place(facts: Any, device: Any) -> Path | None:
+    settings = jax.config.values
+    folder = settings["jax_compilation_cache_dir"]
+    if not folder or "://" in folder or not settings["jax_enable_compilation_cache"]:
+        return None
+    versions = jax.__version__, jax.lib.__version__, flax.__version__
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("MOSAIC_GPU_"))
+    everything = SOURCES, versions, device.device_kind, variables, sorted(settings.items()), facts
+    return Path(folder, "headrace-lowered", hashlib.sha256(repr(everything).encode()).hexdigest())
+
+
+def _export(function: Callable[..., Any], args: tuple[Any, ...], device: Any) -> tuple[export.Exported, Any]:
+    """Over flat lists, as JAX serialises only its own kinds of tree. Returns the results' structure too."""
+    leaves, structure = jax.tree.flatten(args)
+    structures = []
+
+    def flat(*given: Any) -> list[jax.Array]:
+        results, shape = jax.tree.flatten(function(*jax.tree.unflatten(structure, given)))
+        structures.append(shape)
+        return results
+
+    return export.export(jax.jit(flat), platforms=["cpu" if device.platform == "cpu" else "cuda"])(*leaves), structures[
+        0
+    ]
+
+
+def _load(path: Path) -> tuple[export.Exported, Any] | None:
+    if not os.path.exists(path):
+        return None
+    try:
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() != stored[:32]:
+            raise ValueError("it is damaged")
+        program, results = pickle.loads(stored[32:])
+        return export.deserialize(program), results
+    except Exception as error:  # it can always be lowered again
+        log.warning("Lowering a program again, as %s can't be loaded: %s", path, error)
+        return None
+
+
+def _save(path: Path, program: export.Exported, results: Any) -> tuple[export.Exported, Any]:
+    """Returns it as it will be loaded, so that the next start finds the same program in JAX's cache."""
+    serialised, draft = program.serialize(), path.with_suffix(f".{uuid.uuid4().hex}")
+    stored = pickle.dumps((serialised, results))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(hashlib.sha256(stored).digest() + stored)
+        draft.replace(path)
+    except OSError as error:
+        log.debug("A program was not kept: %s", error)
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return export.deserialize(serialised), results

@@ -1,0 +1,92 @@
+"""A second start loads its programs without tracing them, and never one that was made for something else."""
+
+import logging
+import types
+
+import jax
+import parity
+import pytest
+import tiny
+from headrace.engine import program_cache
+from headrace.engine.lowering import Programs
+from oracle import Oracle
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """JAX's own cache, which is open by now, stays where it is."""
+    jax.jit(lambda x: x + 1)(0)
+    before = jax.config.values["jax_compilation_cache_dir"]
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    yield tmp_path / "headrace-lowered"
+    jax.config.update("jax_compilation_cache_dir", before)
+
+
+@pytest.fixture
+def start(monkeypatch, folder):
+    """Checks a new engine's reply, and returns how many programs it had to trace. Any device will do."""
+    export, traced = program_cache._export, []
+    monkeypatch.setattr(Programs, "_worth_keeping", lambda _, shape: shape.kind == "decode")
+    monkeypatch.setattr(program_cache, "_export", lambda *args: traced.append(args) or export(*args))
+
+    def run(model, **options):
+        traced.clear()
+        parity.check(tiny.engine(model, **options), Oracle(model), tiny.prompts(5), parity.params(3))
+        return len(traced)
+
+    return run
+
+
+def test_a_second_start_traces_nothing(start, checkpoint, folder, caplog):
+    assert [start(checkpoint("qwen3_5")) for _ in range(2)] == [1, 0]
+    (file,) = folder.iterdir()
+    file.write_bytes(file.read_bytes()[:-1])
+    with caplog.at_level(logging.WARNING):
+        assert [start(checkpoint("qwen3_5")) for _ in range(2)] == [1, 0]
+    assert caplog.text.count("it is damaged") == 1
+
+
+def test_a_cache_that_cant_be_written_costs_only_time(start, checkpoint, folder):
+    folder.touch()
+    assert start(checkpoint("qwen3_5")) == 1
+
+
+def test_the_same_shapes_with_another_constant_are_another_program(start, tmp_path):
+    assert [start(tiny.write(tmp_path / str(n), "llama", rope_theta=n)) for n in (100.0, 101.0)] == [1, 1]
+
+
+def test_a_mesh(start, checkpoint):
+    if jax.device_count() < 2:
+        pytest.skip("it needs two devices")
+    assert [start(checkpoint("qwen3_5"), tensor_parallel_size=2) for _ in range(2)] == [1, 0]
+
+
+def test_what_a_programs_place_depends_on(folder, monkeypatch):
+    def place(facts="a", card="H100"):
+        return program_cache._place(facts, types.SimpleNamespace(device_kind=card))
+
+    places = [place(), place(facts="b"), place(card="L4")]
+    assert place() == places[0]
+    with jax.default_matmul_precision("bfloat16"):
+        places.append(place())
+    for module, name in ((program_cache, "SOURCES"), (jax, "__version__")):
+        monkeypatch.setattr(module, name, "other")
+        places.append(place())
+    assert len(set(places)) == 6
+    with jax._src.config.enable_compilation_cache(False):
+        assert place() is None
+
+
+def test_a_first_request_compiles_its_programs_side_by_side(checkpoint, monkeypatch):
+    def rounds(max_tokens):
+        llm, seen = tiny.engine(checkpoint("qwen3_5")), []
+        runner = llm._loop.runner
+        compile = runner.compile
+        monkeypatch.setattr(
+            runner, "compile", lambda shapes: seen.append(sorted(s.kind for s in shapes)) or compile(shapes)
+        )
+        llm.generate(tiny.prompts(5), parity.params(max_tokens))
+        return seen
+
+    assert rounds(3) == [["admit", "decode", "prefill", "sample"]]
+    assert rounds(1) == [["admit", "prefill", "sample"]]
