@@ -20,7 +20,7 @@ define environment
 	@touch $@
 endef
 
-.PHONY: run test test-slow lint test-live test-reference test-examples test-tools check-h100 check-wheel
+.PHONY: run test test-slow lint test-live test-reference test-examples test-tools check-h100 check-cards check-wheel
 
 run: .venv/installed
 	@.venv/bin/headrace chat --prompt="$$PROMPT" --temperature=0 --max_tokens=256 $(FLAGS)
@@ -57,11 +57,15 @@ test-examples: .venv-live/installed
 test-tools: .venv-live/installed
 	.venv-live/bin/pytest -q tests/live --ignore=tests/live/test_transformers.py --ignore=tests/live/test_examples.py
 
-check-h100: export HEADRACE_TEST_OPTIMISED = 1
-check-h100: export JAX_PLATFORMS = cpu
+check-h100 check-cards: export HEADRACE_TEST_OPTIMISED = 1
+check-h100 check-cards: export JAX_PLATFORMS = cpu
 check-h100: .venv-h100/installed
-	.venv-h100/bin/pytest -q tests/h100
-	for card in A100 A10G L4; do HEADRACE_CARD=$$card .venv-h100/bin/pytest -q tests/h100 -k each_kernel || exit; done
+	.venv-h100/bin/pytest -q tests/h100 -k "whole_step or two_cards or reference"
+	HEADRACE_CARD=A10G .venv-h100/bin/pytest -q tests/h100 -k reference
+
+# Every shape for every card, which is too slow for CI.
+check-cards: .venv-h100/installed
+	for card in H100 A100 A10G L4; do HEADRACE_CARD=$$card .venv-h100/bin/pytest -q tests/h100 || exit; done
 
 # Builds a wheel of the tracked files and answers a question with it, outside the checkout.
 check-wheel: .venv/installed

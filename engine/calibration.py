@@ -21,7 +21,7 @@ _CHARACTERS_AT_ONCE = 1 << 16
 
 def read_sequences(frontend: Frontend, path: str, count: int, length: int, least: int) -> np.ndarray:
     """The start of a file as `least` to `count` sequences: int32 [sequences, length]."""
-    start = [token for token in frontend.tokenizer.encode("a")[:1] if token == frontend.tokenizer.bos_token_id]
+    start = _start(frontend)
     own, tokens = length - len(start), list[int]()
     for text in _texts(frontend, path):
         tokens += frontend.tokenizer.encode(text, add_special_tokens=False)
@@ -34,6 +34,11 @@ def read_sequences(frontend: Frontend, path: str, count: int, length: int, least
     if max(tokens) >= frontend.vocab_size:
         raise RequestError(f"{path} has the token {max(tokens)}, which this model lacks; remove it")
     return np.array([start + tokens[i * own : (i + 1) * own] for i in range(found)], np.int32)
+
+
+def _start(frontend: Frontend) -> list[int]:
+    """The token that the tokenizer begins a text with, if it has one."""
+    return [token for token in frontend.tokenizer.encode("a")[:1] if token == frontend.tokenizer.bos_token_id]
 
 
 def _texts(frontend: Frontend, path: str) -> Iterator[str]:
@@ -74,7 +79,7 @@ def write_sequences(frontend: Frontend, count: int, length: int, seed: int) -> n
         llm = LLM(frontend.model, **options, quantization="int4")
     tokenizer = frontend.tokenizer
     words = sorted(token for token in tokenizer.known_ids - tokenizer.special_ids if token < frontend.vocab_size)
-    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    start = _start(frontend)
     prompts = [[*start, word] for word in np.random.default_rng(seed).choice(words, count).tolist()]
     settings = SamplingParams(min_p=0.02, ignore_eos=True, detokenize=False)
     with llm:

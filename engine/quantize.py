@@ -62,7 +62,7 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
     checkpoint, config = frontend.checkpoint, frontend.checkpoint.config
     form = WeightFormat(jnp.float32, True, engine.group_size, engine.quantize_head, tuple(engine.keep_dense))
     form.check(config)
-    if options.sequence_length > (limit := min(config.max_positions, config.sliding_window or config.max_positions)):
+    if options.sequence_length > (limit := config.longest_sequence):
         raise OptionError(f"sequence_length={options.sequence_length} is above this model's {limit}; lower it")
     tuned = options.num_samples if options.method == "tuned" else 0
     texts = _read_texts(frontend, options, tuned)

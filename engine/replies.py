@@ -18,7 +18,10 @@ Json = dict[str, Any]
 
 def usage(results: Sequence[RequestOutput]) -> dict[str, int]:
     prompt = sum(len(result.prompt_token_ids) for result in results)
-    completion = sum(len(output.token_ids) for result in results for output in result.outputs)
+    return token_counts(prompt, sum(len(output.token_ids) for result in results for output in result.outputs))
+
+
+def token_counts(prompt: int, completion: int) -> dict[str, int]:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 

@@ -59,3 +59,7 @@ class ModelConfig:
     mlp_bias: bool = False
     tied_head: bool = False
     sliding_window: int | None = None  # not implemented: the engine refuses a context that it would cut
+
+    @property
+    def longest_sequence(self) -> int:
+        return min(self.max_positions, self.sliding_window or self.max_positions)

@@ -15,6 +15,7 @@ from .kernels.norm import add_norm, rms_norm
 from .params import Attention, Layer, Linear, Params
 
 Pool = jax.Array | RecurrentState | None  # None when the rows are one whole sequence, and nothing is cached
+_MIXERS: dict[str, Any] = {"attention": attention.mix, "deltanet": deltanet.mix}
 
 
 class Probe(struct.PyTreeNode):
@@ -88,14 +89,12 @@ def _layer(
 ) -> tuple[Any, jax.Array, jax.Array]:
     """Takes the residual stream with its norm, and returns it with the norm that the next layer begins with."""
     config, kernels, mixer, dtype = context.config, context.kernels, weights.mixer, normed.dtype
-    mix: Any
-    name, mix, first = (
-        ("attention", attention.mix, mixer.qkv)
-        if isinstance(mixer, Attention)
-        else ("deltanet", deltanet.mix, mixer.qkvz)
-    )
+    if isinstance(mixer, Attention):
+        name, first = "attention", mixer.qkv
+    else:
+        name, first = "deltanet", mixer.qkvz
     with jax.named_scope(name):
-        pool, mixed = mix(mixer, pool, _project(normed, first, kernels), normed, context)
+        pool, mixed = _MIXERS[name](mixer, pool, _project(normed, first, kernels), normed, context)
         parts = _project(mixed, mixer.out, kernels, merge=True)
         x, normed = add_norm(x, parts, weights.mlp_norm, dtype, config, kernels)
     with jax.named_scope("mlp"):

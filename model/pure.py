@@ -124,6 +124,6 @@ def _ids(values: Any, layout: str, axes: int | None, sequences: int | None) -> j
 
 
 def _check_length(params: Params, length: int) -> None:
-    limit = min(params.config.max_positions, params.config.sliding_window or params.config.max_positions)
+    limit = params.config.longest_sequence
     if not 0 < length <= limit:
         raise RequestError(f"this model runs sequences of 1 to {limit} tokens, not {length}")

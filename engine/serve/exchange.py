@@ -18,7 +18,7 @@ from ..batch.json_reader import parse
 from ..frontend import Prepared
 from ..loop import Loop
 from ..outputs import RequestOutput
-from ..replies import Replier
+from ..replies import Replier, token_counts
 from ..worker import News, Ticket, Worker
 from .metrics import Metrics
 from .options import MAX_BODY_BYTES, MAX_CHOICES
@@ -157,8 +157,7 @@ class Exchange(Response):
             yield news
 
     def _usage(self) -> dict[str, Any]:
-        prompt, completion = self._prompt_tokens, self._generated.total()
-        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        counts = token_counts(self._prompt_tokens, self._generated.total())
         return {"usage": {**counts, "prompt_tokens_details": {"cached_tokens": self._cached_tokens}}}
 
     async def _whole(self, call: openai.Call, replier: Replier, scope: Scope, receive: Receive, send: Send) -> int:

@@ -111,9 +111,8 @@ def delta_scan(
             mosaic.store_transposed(out_gmem.at[tokens, values], out)
             corrections *= jnp.exp(totals[TILE - 1] - _by_column(totals))
             for piece in pieces:
-                state = _product(
-                    _split(corrections), _columns(k, piece), kernels, before(piece) * jnp.exp(totals[TILE - 1])
-                )
+                state = before(piece) * jnp.exp(totals[TILE - 1])
+                state = _product(_split(corrections), _columns(k, piece), kernels, state)
                 mosaic.store(state_of(slot, piece), state)
                 pl.when(copy != NO_SLOT)(functools.partial(mosaic.store, state_of(copy, piece), state))
 

@@ -43,7 +43,7 @@ def products(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:
         gated = linear.swiglu(few, coarse, kernels)[: len(few)]
         return [linear.matmul(few, coarse, kernels), linear.matmul(many, fine, kernels), gated]
 
-    return run(*(_normal(rows, 1280, dtype=_ACTIVATIONS) for rows in (128, 3, 136)))
+    return run(*(_normal(rows, 2560, dtype=_ACTIVATIONS) for rows in (64, 3, 136)))
 
 
 def add_norm(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:

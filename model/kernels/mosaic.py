@@ -75,9 +75,8 @@ def load_transposed(ref: Any) -> jax.Array:
 def load_top(ref: Any) -> jax.Array:
     """[a multiple of 8, 64] of a 16-bit operand in shared memory, with 16 columns to each warp."""
     tiling = plgpu.Tiling(((8, 64), (16,), (8,), (2,)))
-    return plgpu.load(
-        ref, layout=plgpu.Layout.TILED(tiling, warp_dims=(-4,), lane_dims=(-5, -2), vector_dim=-1), optimized=False
-    )
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-4,), lane_dims=(-5, -2), vector_dim=-1)
+    return plgpu.load(ref, layout=layout, optimized=False)
 
 
 def store_transposed(ref: Any, tile: jax.Array) -> None:

@@ -19,6 +19,7 @@ from .mosaic import MULTIPROCESSORS, PER_ROW, SWIZZLED, TILE, WGMMA, Copies, acr
 
 _MASKED = -1e30
 _MOST_SPLITS = 32
+_FEWEST_PAGES = 4  # that a split takes of the longest context
 
 
 def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, kernels: Kernels) -> jax.Array:
@@ -30,9 +31,8 @@ def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, kernel
         return out
     blocks = blocks.at_most(rows // TILE + len(table))
     tiles = jnp.stack([blocks.starts, batch.slots[blocks.starts], batch.positions[blocks.starts], blocks.lengths])
-    results, _ = _attend_tiles(
-        jnp.pad(q.reshape(rows, -1), ((0, TILE), (0, 0))), tiles, pool, table, heads, None, kernels
-    )
+    queries = jnp.pad(q.reshape(rows, -1), ((0, TILE), (0, 0)))
+    results, _ = _attend_tiles(queries, tiles, pool, table, heads, None, kernels)
     block, offset, inside = blocks.places(rows)
     return jnp.where(inside[:, None, None], results[block, :, 0, offset], out)
 
@@ -54,7 +54,7 @@ def decode(
     (*_, kv_heads, dim), rows = pool.shape, (len(q) - TILE) // heads
     live = (jnp.arange(rows) < batch.decodes) & (batch.slots[:rows] != NO_SLOT)
     tiles = jnp.stack([jnp.arange(rows) * heads, batch.slots[:rows], batch.positions[:rows], live])
-    splits = min(pl.cdiv(2 * MULTIPROCESSORS, rows * kv_heads), _MOST_SPLITS, table.shape[1])
+    splits = min(pl.cdiv(2 * MULTIPROCESSORS, rows * kv_heads), _MOST_SPLITS, pl.cdiv(table.shape[1], _FEWEST_PAGES))
     layout, group = mosaic.flat_layout(dim, widest=2), heads // kv_heads
 
     def merge(results_gmem: Any, totals_gmem: Any, gates_gmem: Any, out_gmem: Any) -> None:
@@ -156,9 +156,8 @@ def _attend_tiles(
             else:
                 q_smem[...] = results
                 for piece in pieces:
-                    mosaic.store(
-                        out_gmem.at[tile, head, split, :, piece], mosaic.load_top(q_smem.at[pl.ds(0, kept), piece])
-                    )
+                    wanted = mosaic.load_top(q_smem.at[pl.ds(0, kept), piece])
+                    mosaic.store(out_gmem.at[tile, head, split, :, piece], wanted)
 
     shape = tuple(grid.values())
     return mosaic.launch(

@@ -49,9 +49,8 @@ def _norm_obstacle(config: ModelConfig, form: WeightFormat) -> str | None:
 def _delta_obstacle(config: ModelConfig, form: WeightFormat) -> str | None:
     d = config.deltanet
     assert d is not None
-    return _needs(form, {d.key_dim, d.value_dim} <= {64, 128}, "head sizes of 64 or 128") or _norm_obstacle(
-        config, form
-    )
+    fits = {d.key_dim, d.value_dim} <= {64, 128}
+    return _needs(form, fits, "head sizes of 64 or 128") or _norm_obstacle(config, form)  # its gates read a row too
 
 
 def _has_deltanet(config: ModelConfig, form: WeightFormat) -> bool:
@@ -107,6 +106,7 @@ def check_once(name: str, config: ModelConfig, device: Any, verdicts: Path) -> s
     passed = verdicts / f"{name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
     if os.path.exists(passed):
         return None
+    log.info("Checking the %s kernel on this card, which is needed only once", name)
     if not (problem := check(name, config, hopper=_is_hopper(device))):
         with contextlib.suppress(OSError):
             verdicts.mkdir(parents=True, exist_ok=True)
