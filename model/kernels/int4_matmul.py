@@ -131,7 +131,9 @@ def _multiply(
             [groups_smem.at[stage, k, run] if kernels.hopper else groups_gmem(step, k, run) for run in range(len(runs))]
             for k in range(2)
         )
-        pairs = ((w, x_smem.at[stage, :, inputs].T) for inputs, w in _quarters(w_smem.at[stage], scales, zeros))
+        pairs = (
+            (w, x_smem.at[stage, :, inputs].T) for inputs, w in _quarters(w_smem.at[stage], scales, zeros, kernels)
+        )
         sums = mosaic.add_products(sums, pairs, kernels)
         mosaic.commit(kernels)
         pl.when(step + stages < tiling.steps)(lambda: fetch(step + stages, stage))
@@ -142,7 +144,7 @@ def _multiply(
     return lax.fori_loop(0, tiling.steps, advance, mosaic.zeros((TILE_OUT, tiling.rows)))
 
 
-def _quarters(w_smem: Any, scales: list[Any], zeros: list[Any]) -> Iterator[tuple[Any, jax.Array]]:
+def _quarters(w_smem: Any, scales: list[Any], zeros: list[Any], kernels: Kernels) -> Iterator[tuple[Any, jax.Array]]:
     """Unpacks a tile. Yields each quarter of its inputs, with their weights: bfloat16 [TILE_OUT, QUARTER]."""
     packed, group = plgpu.load(w_smem, layout=WGMMA), TILE_IN // scales[0].shape[0]
 
@@ -160,7 +162,5 @@ def _quarters(w_smem: Any, scales: list[Any], zeros: list[Any]) -> Iterator[tupl
         return jnp.where(mosaic.iota(1) < group, of_group(first), of_group(first + 1))
 
     for j in range(4):
-        # 0x4300 is 128.0 in bfloat16, where the mantissa counts whole numbers: this gives 128 + q.
-        bits = (packed >> jnp.uint16(4 * j)) & jnp.uint16(15) | jnp.uint16(0x4300)
-        w = lax.bitcast_convert_type(bits, jnp.bfloat16) - (spread(zeros, j) + 128)
+        w = mosaic.nibbles_plus_128(packed, 4 * j, kernels) - (spread(zeros, j) + 128)
         yield pl.ds(j * QUARTER, QUARTER), w * spread(scales, j)

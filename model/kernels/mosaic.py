@@ -8,9 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 from . import Kernels
 
@@ -141,6 +144,30 @@ def _relabel(tile: jax.Array, layout: Any) -> jax.Array:
         return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
 
     return relabel(tile)
+
+
+def nibbles_plus_128(words: jax.Array, shift: int, kernels: Kernels) -> jax.Array:
+    """Four bits of each value of a uint16 tile, as bfloat16. 0x4300 is 128.0, where the mantissa counts whole numbers.
+
+    A register holds two values. Mosaic would shift them apart, so on a card this works on whole registers.
+    """
+    if kernels.interpret:
+        return jax.lax.bitcast_convert_type(words >> shift & 15 | 0x4300, jnp.bfloat16)
+
+    result = plgpu.ShapeDtypeStruct(words.shape, jnp.dtype(jnp.bfloat16), layout=WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)
+    def unpack(_: Any, array: Any) -> Any:
+        word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.BF16Type.get())
+        code = f"{{ .reg .b32 t; shr.b32 t, $1, {shift}; lop3.b32 $0, t, 0x000F000F, 0x43004300, 0xEA; }}"  # t & a | b
+
+        def both(register: Any) -> Any:
+            return llvm.bitcast(pair, llvm.inline_asm(word, [llvm.bitcast(word, register)], code, "=r,r"))
+
+        registers = np.vectorize(both, otypes=[object])(array.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=None)
+
+    return unpack(words)
 
 
 def afresh(smem: Any) -> Any:
