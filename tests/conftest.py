@@ -18,6 +18,16 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("oracle", "parity")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_more_programs():
+    """Compiled programs are mapped into memory, and XLA aborts at Linux's usual limit of 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Gives the folder of a family's tiny random checkpoint. Tests must not change it."""
