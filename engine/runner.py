@@ -90,11 +90,12 @@ class Runner:
         pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
         sharding = self._put(np.int32(0)).sharding
         try:
-            with Progress("Compiling", len(missing), "program", keep=False) as progress:
+            # Mosaic compiles for the kind of card that the default device is.
+            with jax.default_device(self._device), Progress("Compiling", len(missing), "program", keep=False) as bar:
                 futures = {shape: pool.submit(self.programs.lower(shape, sharding).compile) for shape in missing}
                 for shape, future in futures.items():
                     self.compiled[shape] = future.result()
-                    progress.update(1)
+                    bar.update(1)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

@@ -5,6 +5,7 @@ import logging
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -49,7 +50,8 @@ def _start(frontend: Frontend, spread: Spread) -> Engine:
     tensors = None if options.random_weights else Tensors(checkpoint)
     config = tensors.config if tensors else config
     form = choose_format(config, options, gpu, memory, tensors.packings if tensors else {}, spread.parts)
-    kernels = select_kernels(options.kernels, target, config, form, device.verdict_folder())
+    with jax.default_device(target):
+        kernels = select_kernels(options.kernels, target, config, form, device.verdict_folder())
     kernels = dataclasses.replace(kernels, split=bool(spread.mesh))
     defaults = device.GPU_DEFAULTS if gpu else device.CPU_DEFAULTS
     capacity = plan_capacity(config, form, kernels, options, defaults, memory, spread.parts)

@@ -5,6 +5,7 @@ earlier one leaves. Each float32 operand is the sum of two bfloat16 ones, which 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -64,16 +65,16 @@ def delta_scan(
     numbers = jnp.broadcast_to(jnp.arange(TILE, dtype=jnp.float32), beta.shape)
     by_token = jnp.stack([numbers, jnp.cumsum(log_decay, axis=-1), beta], axis=2)
     fields = jnp.stack([blocks.starts, blocks.lengths, blocks.sources, slots, blocks.copies])
-    pieces = [pl.ds(at, TILE) for at in range(0, key_dim, TILE)]
+    pieces = range(key_dim // TILE)
 
     def kernel(pool_gmem: Any, count_gmem: Any, fields_gmem: Any, by_token_gmem: Any, *refs: Any) -> None:
-        q_gmem, k_gmem, v_gmem, out_gmem, q_smem, k_smem, square_smem = refs
+        q_gmem, k_gmem, v_gmem, out_gmem, q_smem, k_smem, square_smem, other_smem = refs
         head, tile = lax.axis_index("head"), lax.axis_index("tile")
-        keys = pl.ds(lax.div(head, heads // key_heads) * key_dim, key_dim)
+        first_key = lax.div(head, heads // key_heads) * key_dim
         values = pl.ds(head * value_dim + tile * TILE, TILE)
 
-        def state_of(slot: jax.Array, piece: Any) -> Any:
-            return pool_gmem.at[slot, head, pl.ds(tile * TILE, TILE), piece]
+        def state_of(slot: jax.Array, piece: int) -> Any:
+            return pool_gmem.at[slot, head, pl.ds(tile * TILE, TILE), pl.ds(piece * TILE, TILE)]
 
         @pl.loop(0, count_gmem[0])
         def _(block: jax.Array) -> None:
@@ -82,7 +83,7 @@ def delta_scan(
             tokens, end = pl.ds(start, TILE), length.astype(jnp.float32)
             numbers, totals, beta = (by_token_gmem.at[block, head, i] for i in range(3))
 
-            def before(piece: Any) -> jax.Array:
+            def before(piece: int) -> jax.Array:
                 return jnp.where(source == NO_SLOT, 0, load(state_of(jnp.maximum(source, 0), piece), WGMMA))
 
             def decayed(scores: jax.Array, distance: int) -> jax.Array:
@@ -90,29 +91,35 @@ def delta_scan(
                 decay = jnp.exp(jnp.minimum(_by_column(totals) - _by_row(totals), 0))
                 return jnp.where(_by_column(numbers) >= _by_row(numbers) + distance, scores * decay, 0)
 
-            def recalled(vectors: Halves) -> jax.Array:
+            def dots(rows_of: Callable[[int], Halves], vectors: list[Halves]) -> jax.Array:
                 sums = mosaic.zeros((TILE, TILE))
                 for piece in pieces:
-                    sums = _product(_split(before(piece)), _transposed(_columns(vectors, piece)), kernels, sums)
-                return sums * jnp.exp(_by_column(totals))
+                    sums = _product(rows_of(piece), _transposed(vectors[piece]), kernels, sums)
+                return sums
 
-            q, k = (
-                _share(smem, jnp.where(_by_row(numbers, key_dim) < end, load(gmem.at[tokens, keys], WGMMA), 0), kernels)
-                for gmem, smem in ((q_gmem, q_smem), (k_gmem, k_smem))
-            )
-            coupling = decayed(_product(k, _transposed(k), kernels), 1) * _by_column(beta)
+            def recalled(vectors: list[Halves]) -> jax.Array:
+                return dots(lambda piece: _split(before(piece)), vectors) * jnp.exp(_by_column(totals))
+
+            def fetch(gmem: Any, smem: Any, piece: int) -> Halves:
+                """All shared operands are square, so that one set of addresses serves them all."""
+                vectors = load(gmem.at[tokens, pl.ds(first_key + piece * TILE, TILE)], WGMMA)
+                return _share(smem.at[piece], jnp.where(_by_row(numbers) < end, vectors, 0), kernels)
+
+            q = [fetch(q_gmem, q_smem, piece) for piece in pieces]
+            k = [fetch(k_gmem, k_smem, piece) for piece in pieces]
+            coupling = _share(other_smem, decayed(dots(k.__getitem__, k), 1) * _by_column(beta), kernels)
             inverse = _share(square_smem, _invert_unit_upper(coupling, numbers, square_smem, kernels), kernels)
+            weights = _share(other_smem, decayed(dots(k.__getitem__, q), 0), kernels)
             surprise = -recalled(k) + mosaic.load_transposed(v_gmem.at[tokens, values])
             surprise = jnp.where(_by_column(numbers) < end, surprise * _by_column(beta), 0)
             corrections = _product(_split(surprise), inverse, kernels)
-            weights = _share(square_smem, decayed(_product(k, _transposed(q), kernels), 0), kernels)
             out = _product(_split(corrections), weights, kernels, recalled(q))
             # This runs on into the next block's rows, which that then writes.
             mosaic.store_transposed(out_gmem.at[tokens, values], out)
             corrections *= jnp.exp(totals[TILE - 1] - _by_column(totals))
             for piece in pieces:
                 state = before(piece) * jnp.exp(totals[TILE - 1])
-                state = _product(_split(corrections), _columns(k, piece), kernels, state)
+                state = _product(_split(corrections), k[piece], kernels, state)
                 mosaic.store(state_of(slot, piece), state)
                 pl.when(copy != NO_SLOT)(functools.partial(mosaic.store, state_of(copy, piece), state))
 
@@ -123,29 +130,36 @@ def delta_scan(
         name="delta_scan",
         grid={"head": heads, "tile": value_dim // TILE},
         out=jax.ShapeDtypeStruct(v.shape, jnp.float32),
-        scratch=[plgpu.SMEM((2, TILE, n), jnp.bfloat16, transforms=SWIZZLED) for n in (key_dim, key_dim, TILE)],
+        scratch=[
+            *[plgpu.SMEM((len(pieces), 2, TILE, TILE), jnp.bfloat16, transforms=SWIZZLED)] * 2,
+            *[plgpu.SMEM((2, TILE, TILE), jnp.bfloat16, transforms=SWIZZLED)] * 2,
+        ],
     )(pool_ref, blocks.count[None], fields, by_token, q, k, v)
     return jax.freeze(pool_ref), out[:rows].reshape(rows, heads, value_dim)
 
 
-def _invert_unit_upper(matrix: jax.Array, numbers: Any, square_smem: Any, kernels: Kernels) -> jax.Array:
+def _invert_unit_upper(matrix: Halves, numbers: Any, square_smem: Any, kernels: Kernels) -> jax.Array:
     """As `deltanet._invert_unit_lower`, for a strictly upper matrix."""
 
     def differing_bits() -> jax.Array:
         rows, columns = (load(numbers, layout).astype(jnp.int32) for layout in (PER_ROW, PER_COLUMN))
         return mosaic.across_columns(rows, TILE) ^ mosaic.across_rows(columns)
 
+    def negated() -> jax.Array:
+        leading, rest = (plgpu.load(mosaic.afresh(half), layout=WGMMA).astype(jnp.float32) for half in matrix)
+        return -leading - rest
+
     def merge(level: jax.Array, inverse: jax.Array) -> jax.Array:
-        corner = _share(square_smem, jnp.where(differing_bits() >> level == 1, -matrix, 0), kernels)
+        corner = _share(square_smem, jnp.where(differing_bits() >> level == 1, negated(), 0), kernels)
         left = _split(_product(_split(inverse), corner, kernels))
         return _product(left, _share(square_smem, inverse, kernels), kernels, inverse)
 
     bits = differing_bits()
-    return lax.fori_loop(1, TILE.bit_length() - 1, merge, jnp.where(bits == 0, 1, jnp.where(bits == 1, -matrix, 0)))
+    return lax.fori_loop(1, TILE.bit_length() - 1, merge, jnp.where(bits == 0, 1, jnp.where(bits == 1, negated(), 0)))
 
 
-def _by_row(vector: Any, width: int = TILE) -> jax.Array:
-    return mosaic.across_columns(load(vector, PER_ROW), width)
+def _by_row(vector: Any) -> jax.Array:
+    return mosaic.across_columns(load(vector, PER_ROW), TILE)
 
 
 def _by_column(vector: Any) -> jax.Array:
@@ -158,12 +172,8 @@ def _product(left: Halves, right: Halves, kernels: Kernels, acc: jax.Array | Non
     return mosaic.add_products(acc, [(a_rest, b), (a, b_rest), (a, b)], kernels)
 
 
-def _columns(halves: Halves, piece: Any) -> Halves:
-    return halves[0].at[:, piece], halves[1].at[:, piece]
-
-
 def _transposed(halves: Halves) -> Halves:
-    return halves[0].T, halves[1].T
+    return mosaic.Transposed(halves[0]), mosaic.Transposed(halves[1])
 
 
 def _split(tile: jax.Array) -> Halves:

@@ -38,12 +38,12 @@ def _normal(*shape: int, dtype: Any = np.float32) -> Any:
 
 def products(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:
     @jax.jit
-    def run(weight: jax.Array, few: jax.Array, many: jax.Array) -> list[jax.Array]:
-        coarse, fine = int4.quantize(weight, 128), int4.quantize(weight, 32)
-        gated = linear.swiglu(few, coarse, kernels)[: len(few)]
-        return [linear.matmul(few, coarse, kernels), linear.matmul(many, fine, kernels), gated]
+    def run(weight: jax.Array, few: jax.Array, some: jax.Array, many: jax.Array) -> list[jax.Array]:
+        coarse, fine = int4.quantize(weight[:128], 128), int4.quantize(weight[:64], 32)
+        gated = linear.swiglu(few, int4.quantize(weight, 64), kernels)[: len(few)]
+        return [linear.matmul(some, coarse, kernels), linear.matmul(many, fine, kernels), gated]
 
-    return run(*(_normal(rows, 2560, dtype=_ACTIVATIONS) for rows in (64, 3, 136)))
+    return run(*(_normal(rows, 2560, dtype=_ACTIVATIONS) for rows in (192, 3, 16, 136)))
 
 
 def add_norm(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:

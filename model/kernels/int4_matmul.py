@@ -132,7 +132,8 @@ def _multiply(
             for k in range(2)
         )
         pairs = (
-            (w, x_smem.at[stage, :, inputs].T) for inputs, w in _quarters(w_smem.at[stage], scales, zeros, kernels)
+            (w, mosaic.Transposed(x_smem.at[stage, :, inputs]))
+            for inputs, w in _quarters(w_smem.at[stage], scales, zeros, kernels)
         )
         sums = mosaic.add_products(sums, pairs, kernels)
         mosaic.commit(kernels)

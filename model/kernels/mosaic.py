@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -109,29 +109,55 @@ def inverse_rms(vector: jax.Array, eps: float) -> jax.Array:
     return jax.lax.rsqrt((vector * vector).sum() * (1 / len(vector)) + eps)
 
 
+class Transposed(NamedTuple):
+    """A right operand that is stored as [n, 64]."""
+
+    smem: Any
+
+
 def add_products(acc: jax.Array, pairs: Iterable[tuple[Any, Any]], kernels: Kernels) -> jax.Array:
-    """acc + the sum of left @ right, on the tensor cores.
+    """acc + the sum of left @ right, on the tensor cores. acc is a float32 tile [64, n].
 
-    acc is a float32 tile. A left is a bfloat16 tile or is in shared memory, and a right is in shared memory.
+    A left is bfloat16 [64, 64], as a tile or in shared memory. A right is [64, n], in shared memory.
     """
-    if kernels.hopper:
+    if not kernels.hopper:
+        for left, right in pairs:
+            acc = _add_with_mma(acc, left, right, kernels.interpret)
+        return acc
 
-        def add(ref: Any) -> None:
-            for left, right in pairs:
-                plgpu.wgmma(ref, left, right)
-            plgpu.wgmma_wait(0)
+    def add(ref: Any) -> None:
+        for left, right in pairs:
+            plgpu.wgmma(ref, left, right.smem.T if isinstance(right, Transposed) else right)
+        plgpu.wgmma_wait(0)
 
-        return pl.run_state(add)(plgpu.ACC.init(acc))
+    return pl.run_state(add)(plgpu.ACC.init(acc))
+
+
+def _add_with_mma(acc: jax.Array, left: Any, right: Any, interpret: bool) -> jax.Array:
+    """`mma` takes both operands in registers, so the right one is loaded 16 stored rows by 64 columns at a time."""
     lefts, rights = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
-    for left, right in pairs:
-        in_registers = isinstance(left, jax.Array)
-        a = left if in_registers else plgpu.load(afresh(left), layout=lefts)
-        b = plgpu.load(afresh(right), layout=rights)
-        if kernels.interpret:  # it lacks the instruction
-            acc += jnp.dot(a, b, preferred_element_type=jnp.float32)
-        else:
-            acc = plgpu.mma(acc, _relabel(a, lefts) if in_registers else a, b)
-    return acc
+    if not isinstance(left, jax.Array):
+        left = plgpu.load(afresh(left), layout=lefts)
+    elif not interpret:
+        left = _relabel(left, lefts)
+    if interpret:  # it lacks the instruction
+        mma: Any = lambda acc, a, b: acc + jnp.dot(a, b, preferred_element_type=jnp.float32)  # noqa: E731
+    else:
+        mma = plgpu.mma
+
+    columns, width = [], acc.shape[1]
+    if isinstance(right, Transposed):
+        smem, step = afresh(right.smem), math.gcd(width, 16)
+        for at in range(0, width, step):
+            columns.append(mma(acc[:, at : at + step], left, plgpu.load(smem.at[pl.ds(at, step)].T, layout=rights)))
+    else:
+        smem = afresh(right)
+        for at in range(0, width, TILE):
+            sums = acc[:, at : at + TILE]
+            for k in range(0, TILE, 16):
+                sums = mma(sums, left[:, k : k + 16], plgpu.load(smem.at[pl.ds(k, 16), pl.ds(at, TILE)], layout=rights))
+            columns.append(sums)
+    return jnp.concatenate(columns, axis=1)
 
 
 def _relabel(tile: jax.Array, layout: Any) -> jax.Array:

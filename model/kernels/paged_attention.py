@@ -86,7 +86,6 @@ def _attend_tiles(
     """
     *_, kv_heads, dim = pool.shape
     decoding, group, pieces = splits is not None, heads // kv_heads, [pl.ds(at, TILE) for at in range(0, dim, TILE)]
-    bite = TILE if kernels.hopper else 16  # of a page's values, in one product. Ampere takes them into registers
     kept = pl.cdiv(group, 8) * 8 if decoding else TILE
     grid = {"tile": tiles.shape[1], "head": kv_heads if decoding else heads, "split": splits or 1}
 
@@ -108,7 +107,7 @@ def _attend_tiles(
             """Only the final page can hold a token that a query may not see."""
             peak, total, weighted = carry
             copies.wait(0, later=1)
-            pairs = [(q_smem.at[:, piece], k_smem.at[:, piece].T) for piece in pieces]
+            pairs = [(q_smem.at[:, piece], mosaic.Transposed(k_smem.at[:, piece])) for piece in pieces]
             scores = mosaic.add_products(mosaic.zeros((TILE, TILE)), pairs, kernels) * dim**-0.5
             if final:
                 scores = jnp.where(page * TILE + iota(1) <= position + (0 if decoding else iota(0)), scores, _MASKED)
@@ -124,8 +123,7 @@ def _attend_tiles(
                     values = plgpu.load(v_smem.at[:, piece], layout=WGMMA)
                     v_smem[:, piece] = jnp.where(page * TILE + iota(0) < end, values, 0)
                 mosaic.commit(kernels)
-            pairs = [(weights[:, at : at + bite], v_smem.at[pl.ds(at, bite)]) for at in range(0, TILE, bite)]
-            weighted = mosaic.add_products(weighted * across_columns(shrink, dim), pairs, kernels)
+            weighted = mosaic.add_products(weighted * across_columns(shrink, dim), [(weights, v_smem)], kernels)
             if not final:
                 mosaic.commit(kernels)
                 fetch(page + 1, 1)

@@ -70,7 +70,7 @@ def compile_for(card, tmp_path_factory, monkeypatch):
         with jax.default_device(card.mesh.devices[0]):  # Mosaic reads the architecture from the default device
             compiled = lower().compile()
         reports = "".join(path.read_text() for path in dumps.glob("*ptxas*"))
-        assert set(re.findall(r"(\d+) bytes spill", reports)) == {"0"}, reports
+        assert set(re.findall(r"(\d+) bytes spill", reports)) == {"0"}, re.findall(r".*spilled.*", reports)
         return compiled
 
     return run
