@@ -58,9 +58,8 @@ def _export(function: Callable[..., Any], args: tuple[Any, ...], device: Any) ->
         structures.append(shape)
         return results
 
-    return export.export(jax.jit(flat), platforms=["cpu" if device.platform == "cpu" else "cuda"])(*leaves), structures[
-        0
-    ]
+    exported = export.export(jax.jit(flat), platforms=["cpu" if device.platform == "cpu" else "cuda"])(*leaves)
+    return exported, structures[0]
 
 
 def _load(path: Path) -> tuple[export.Exported, Any] | None:

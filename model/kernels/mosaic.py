@@ -133,6 +133,25 @@ def add_products(acc: jax.Array, pairs: Iterable[tuple[Any, Any]], kernels: Kern
     return pl.run_state(add)(plgpu.ACC.init(acc))
 
 
+def dots(left_smem: Any, right_smem: Any, kernels: Kernels) -> jax.Array:
+    """Of each row of one [64, n] with each row of another."""
+
+    def pair(rows: Any, piece: Any) -> tuple[Any, Any]:
+        columns = pl.ds(piece * TILE, TILE)
+        return left_smem.at[:, columns], Transposed(right_smem.at[rows, columns])
+
+    pieces, half = left_smem.shape[1] // TILE, TILE // 2
+    if kernels.hopper:
+        return add_products(zeros((TILE, TILE)), [pair(slice(None), piece) for piece in range(pieces)], kernels)
+
+    # The compiler loads all operands between two branches ahead of time. With more there, registers would spill.
+    def with_rows(rows: Any) -> jax.Array:
+        start = zeros((TILE, half))
+        return jax.lax.fori_loop(0, pieces, lambda piece, acc: add_products(acc, [pair(rows, piece)], kernels), start)
+
+    return jnp.concatenate([with_rows(pl.ds(at, half)) for at in (0, half)], axis=1)
+
+
 def _add_with_mma(acc: jax.Array, left: Any, right: Any, interpret: bool) -> jax.Array:
     """`mma` takes both operands in registers, so the right one is loaded 16 stored rows by 64 columns at a time."""
     lefts, rights = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)

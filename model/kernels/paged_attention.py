@@ -107,8 +107,7 @@ def _attend_tiles(
             """Only the final page can hold a token that a query may not see."""
             peak, total, weighted = carry
             copies.wait(0, later=1)
-            pairs = [(q_smem.at[:, piece], mosaic.Transposed(k_smem.at[:, piece])) for piece in pieces]
-            scores = mosaic.add_products(mosaic.zeros((TILE, TILE)), pairs, kernels) * dim**-0.5
+            scores = mosaic.dots(q_smem, k_smem, kernels) * dim**-0.5
             if final:
                 scores = jnp.where(page * TILE + iota(1) <= position + (0 if decoding else iota(0)), scores, _MASKED)
             else:
