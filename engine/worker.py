@@ -50,6 +50,7 @@ class Worker:
         self._commands.put(functools.partial(self._fail, error))
 
     def close(self) -> None:
+        """Aborts the tickets that are left, which hear no more."""
         self._commands.put(None)
         self._thread.join()
 
@@ -61,6 +62,7 @@ class Worker:
                     continue
                 for _ in range(max(self._commands.qsize(), 1)):  # no more, so that a flood can't hold up the steps
                     if (command := self._commands.get()) is None:
+                        self._abort_all()
                         return
                     command()
                 if self._owners:
@@ -101,11 +103,14 @@ class Worker:
 
     def _fail(self, error: Exception) -> None:
         self.failure, tickets = self.failure or error, dict.fromkeys(ticket for ticket, _ in self._owners.values())
-        with contextlib.suppress(Exception):  # whatever state the engine is in, the callers must hear
+        self._abort_all()
+        self._send([(ticket, error) for ticket in tickets])
+
+    def _abort_all(self) -> None:
+        with contextlib.suppress(Exception):  # whatever state the engine is in, callers must hear and the thread end
             self._loop.abort(self._owners)
         self._owners.clear()
         self._inbox.clear()
-        self._send([(ticket, error) for ticket in tickets])
 
     def _send(self, news: Sequence[tuple[Ticket, News]]) -> None:
         def deliver() -> None:

@@ -18,6 +18,7 @@ from headrace.engine import SamplingParams
 from headrace.engine.request import Request
 from headrace.engine.serve.options import ServeOptions
 from headrace.engine.serve.server import Server, bind
+from headrace.engine.worker import Ticket, Worker
 from headrace.scripts.main import main
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -276,6 +277,21 @@ def test_a_second_signal_stops_at_once(engine, gate):
         with pytest.raises(ConnectionError):
             connection.getresponse()
         gate.open()
+    assert not engine.has_unfinished_requests()
+
+
+def test_closing_a_worker_frees_the_requests_that_nobody_cancelled(engine, gate):
+    worker = Worker(engine._loop)
+    prepared = engine._loop.frontend.prepare("a", SamplingParams(max_tokens=250, ignore_eos=True), 256)
+    worker.submit(Ticket([prepared], lambda news: None))
+    wait_until(lambda: engine.stats().waiting)
+    closing = threading.Thread(target=worker.close)
+    closing.start()
+    wait_until(lambda: not worker._commands.empty() or not closing.is_alive())
+    gate.open()
+    closing.join()
+    stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
 
 
 def test_when_the_engine_dies_every_request_hears_of_it(engine, gate, monkeypatch):
