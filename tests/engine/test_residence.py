@@ -8,7 +8,6 @@ import numpy as np
 import parity
 import pytest
 import tiny
-from flax import nnx
 from headrace.checkpoints import load_params
 from headrace.engine import CheckpointError, HeadraceError
 from oracle import Oracle
@@ -26,7 +25,8 @@ def other(tmp_path_factory):
 
 def as_nnx_state(folder):
     """As Flax modules hold them: kernels are [in, out]."""
-    tree = {}
+    reason = "Flax's nnx uses JAX's internals, and so can lag behind the newest JAX"
+    nnx, tree = pytest.importorskip("flax.nnx", reason=reason, exc_type=ImportError), {}
     for name, weight in tiny.load(folder).items():
         *path, leaf = (int(part) if part.isdigit() else part for part in name.split("."))
         if weight.ndim == 2:
@@ -40,7 +40,7 @@ def as_nnx_state(folder):
 
 @pytest.mark.parametrize("tree_of", [load_params, tiny.load, as_nnx_state])
 def test_new_weights_take_effect_with_no_compile_and_stay_the_callers(checkpoint, other, tree_of):
-    llm, tree = tiny.engine(checkpoint("qwen3_5")), tree_of(other)
+    tree, llm = tree_of(other), tiny.engine(checkpoint("qwen3_5"))
     llm.generate(PROMPTS, parity.params())
     compiles = llm.stats().compiles
     llm.update_weights(tree)
