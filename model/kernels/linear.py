@@ -70,9 +70,11 @@ def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
     rows = len(x)
     if rows == 1 and x.dtype == jnp.bfloat16:
         x = jnp.pad(x, ((0, 1), (0, 0)))  # JAX 0.10 widens the whole matrix for a single row
+    elif rows == 1 and jax.__version_info__ >= (0, 12, 2):
+        x = jax.lax.optimization_barrier(jnp.pad(x, ((0, 1), (0, 0))))  # from then on, one row is slower than two
     if rows <= 64 and x.dtype == jnp.float32:
         # A CPU repacks the right operand for each product, which few rows don't repay. The barrier keeps this order.
-        return jax.lax.optimization_barrier(contract("oi,ri->or", weight, x)).T
+        return jax.lax.optimization_barrier(contract("oi,ri->or", weight, x)).T[:rows]
     return contract("ri,oi->ro", x, weight)[:rows]
 
 
