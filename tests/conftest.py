@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -12,6 +13,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "HEADRACE_TEST_OPTIMISED" not in os.environ:
     flags = "--xla_backend_optimization_level=0 --xla_force_host_platform_device_count=4"
     os.environ.setdefault("XLA_FLAGS", flags)
+
+# A background job inherits an ignored SIGINT and hands that on, and the tests of Ctrl-C need it heard.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")

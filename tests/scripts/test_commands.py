@@ -170,11 +170,9 @@ def long_job(run, model, tmp_path):
 def test_a_job_survives_signals_and_a_full_disk(run, long_job):
     arguments, output, expected = long_job
     rng, size = random.Random(0), lambda: output.stat().st_size if output.exists() else 0
+    script = "import sys; from headrace.scripts.main import main; sys.exit(main())"
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
         goal = size() + rng.randint(1, len(expected) // 20)
-        # A process started in the background inherits an ignored SIGINT.
-        allow = "import signal, sys; signal.signal(2, signal.default_int_handler)"
-        script = f"{allow}; from headrace.scripts.main import main; sys.exit(main())"
         with subprocess.Popen([sys.executable, "-c", script, *arguments], stderr=subprocess.PIPE, text=True) as process:
             while size() < goal:
                 assert process.poll() is None, process.stderr.read()
