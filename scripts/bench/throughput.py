@@ -3,7 +3,6 @@
 import json
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 from absl import flags as absl_flags
 
@@ -50,8 +49,11 @@ def run(values: flags.Values) -> int:
         return bench.generate(prompts(seed), params.clone(**_SAMPLING))[1]
 
     def uncached(seed: int) -> float:
-        with mock.patch.object(bench.llm._frontend, "caching", False):
+        bench.llm._frontend.caching = False
+        try:
             return bench.generate(prompts(seed), params)[1]
+        finally:
+            bench.llm._frontend.caching = True
 
     offered = {"sampled": values.sampling, "file job": values.file_job, "uncached": values.uncached}
     variants = {name: run for (name, on), run in zip(offered.items(), (sampled, file_job, uncached), strict=True) if on}
