@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..model import families
-from ..model.config import ModelConfig
+from ..model.config import ModelConfig, families
 from ..model.errors import CheckpointError, brief
 from .files import MANIFEST, Source, locate, read_json
 from .schemes import Scheme, parse_scheme

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..model.errors import CheckpointError
-from ..model.int4 import Rounded
+from ..model.weights.int4 import Rounded
 
 Arrays = dict[str, np.ndarray]
 

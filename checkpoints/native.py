@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model import int4
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError
-from ..model.int4 import Int4Weight, Rounded
-from ..model.params import Params, arrays
+from ..model.weights import int4
+from ..model.weights.int4 import Int4Weight, Rounded
+from ..model.weights.params import Params, arrays
 from . import packed
 from .checkpoint import Checkpoint
 from .files import MANIFEST, SMALL_FILES, TOKENIZER_FILES, Source

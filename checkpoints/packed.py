@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..model.errors import CheckpointError
-from ..model.formats import Packing
-from ..model.int4 import GROUP_SIZES, Rounded
+from ..model.weights.formats import Packing
+from ..model.weights.int4 import GROUP_SIZES, Rounded
 from .schemes import Scheme
 from .stores import FLOATS, Entry
 

@@ -19,12 +19,12 @@ from ..model import decoder
 from ..model.config import ModelConfig
 from ..model.context import Context
 from ..model.errors import CheckpointError
-from ..model.formats import WeightFormat
-from ..model.int4 import Rounded
 from ..model.kernels import Kernels
-from ..model.kernels.linear import contract
-from ..model.kernels.norm import rms_norm
-from ..model.params import EMBEDDING, HEAD, Layer, Linear, describe
+from ..model.kernels.xla.linear import contract
+from ..model.kernels.xla.norm import rms_norm
+from ..model.weights.formats import WeightFormat
+from ..model.weights.int4 import Rounded
+from ..model.weights.params import EMBEDDING, HEAD, Layer, Linear, describe
 from . import rounding, tuning
 from .packed import to_dense
 from .tensors import Tensors

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model.int4 import Rounded
-from ..model.kernels.linear import contract
+from ..model.kernels.xla.linear import contract
+from ..model.weights.int4 import Rounded
 
 _KEPT = (1.0, 0.94, 0.88, 0.8)  # the shares of each end of a group's range that are tried
 _DAMPING = 0.3  # of the median input's strength: keeps an input that calibration hardly saw from absorbing any error

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError, brief
-from ..model.formats import PREFIX, Fetch, WeightFormat
-from ..model.int4 import Rounded
-from ..model.params import EMBEDDING, HEAD, Spec, specs
+from ..model.weights.formats import PREFIX, Fetch, WeightFormat
+from ..model.weights.int4 import Rounded
+from ..model.weights.params import EMBEDDING, HEAD, Spec, specs
 from .checkpoint import Checkpoint
 from .packed import SUFFIXES, PackedModule, to_dense
 from .stores import FLOATS, Entry, OrbaxStore, SafetensorsStore

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..model import int4
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError, brief
-from ..model.formats import PREFIX, Fetch, WeightFormat
-from ..model.int4 import Int4Weight
-from ..model.params import EMBEDDING, HEAD, Params, Spec, arrays, describe, specs
+from ..model.weights import int4
+from ..model.weights.formats import PREFIX, Fetch, WeightFormat
+from ..model.weights.int4 import Int4Weight
+from ..model.weights.params import EMBEDDING, HEAD, Params, Spec, arrays, describe, specs
 from .tensors import UNUSED
 
 _FLAX_NAMES = {"kernel": "weight", "embedding": "weight", "scale": "weight"}

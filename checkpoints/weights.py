@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from ..model.config import ModelConfig
 from ..model.errors import OptionError, brief
-from ..model.formats import Fetch, WeightFormat, build_params
-from ..model.params import Params, Spec
+from ..model.weights.formats import Fetch, WeightFormat, build_params
+from ..model.weights.params import Params, Spec
 from .checkpoint import open_checkpoint
 from .tensors import Tensors
 

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from ..model.cache import make_cache
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError, NotEnoughMemoryError, OptionError
-from ..model.formats import Packing, WeightFormat, abstract_params, check_split
-from ..model.kernels import Kernels, attention, deltanet, linear
-from ..model.params import size_in_bytes, specs
+from ..model.kernels import Kernels
+from ..model.kernels.xla import attention, deltanet, linear
+from ..model.weights.formats import Packing, WeightFormat, abstract_params, check_split
+from ..model.weights.params import size_in_bytes, specs
 from ..sched import Limits
 from .device import Defaults, Memory
 from .options import EngineOptions

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 from ..checkpoints.checkpoint import Checkpoint, open_checkpoint, reference_shape
 from ..checkpoints.files import locate
+from ..model.config.families import REFERENCE_MODEL
 from ..model.errors import CheckpointError, OptionError, RequestError, brief
-from ..model.families import REFERENCE_MODEL
 from .grammar import Grammar, Grammars
 from .guide import Phase, first_phase
 from .options import MAX_STOPS, EngineOptions, SamplingParams, checkpoint_defaults, suggest

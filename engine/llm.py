@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ..checkpoints import native
 from ..model.errors import RequestError, brief
-from ..model.params import Params
+from ..model.weights.params import Params
 from . import scoring, startup
 from .frontend import Frontend, Prepared, Prompt, as_list
 from .loop import uninterrupted

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..model.cache import Cache, make_cache
 from ..model.kernels import Kernels
-from ..model.params import Params
+from ..model.weights.params import Params
 from ..sched import Buckets, Limits, Plan
 from . import programs, sampler
 from .program_cache import kept

@@ -15,7 +15,7 @@ from ..model import decoder
 from ..model.cache import NO_SLOT, Batch, Blocks, Cache, read, write
 from ..model.decoder import Probe
 from ..model.kernels import Kernels
-from ..model.params import Params
+from ..model.weights.params import Params
 from ..sched import Plan, Row
 from . import sampler
 from .sampler import NOT_FINITE, SamplerState, Samples

@@ -17,8 +17,8 @@ from ..checkpoints.journal import open_journal
 from ..checkpoints.quantizer import Quantizer
 from ..checkpoints.tensors import Tensors
 from ..model.errors import CheckpointError, OptionError
-from ..model.formats import WeightFormat
-from ..model.int4 import Rounded
+from ..model.weights.formats import WeightFormat
+from ..model.weights.int4 import Rounded
 from . import calibration, device
 from .frontend import Frontend
 from .loop import out_of_memory_explained

@@ -7,8 +7,8 @@ import jax
 from ..checkpoints.trees import WeightTree
 from ..model.config import ModelConfig
 from ..model.errors import HeadraceError, OptionError, brief
-from ..model.formats import WeightFormat, build_parts
-from ..model.params import Params
+from ..model.weights.formats import WeightFormat, build_parts
+from ..model.weights.params import Params
 from .loop import Loop, out_of_memory_explained, uninterrupted
 
 _CLOSED = "this LLM is closed; make a new one"

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..model.cache import Cache
 from ..model.decoder import Probe
-from ..model.params import Params
+from ..model.weights.params import Params
 from ..sched import Plan, Row
 from . import programs, sampler
 from .lowering import Programs, Shape

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from ..model.errors import OptionError, brief
-from ..model.formats import Places
-from ..model.parallel import AXIS
+from ..model.weights.formats import Places
+from ..model.weights.parallel import AXIS
 
 SPLIT, SAME = jax.P(AXIS), jax.P()
 

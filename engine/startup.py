@@ -11,9 +11,9 @@ import numpy as np
 
 from ..checkpoints.tensors import Tensors
 from ..checkpoints.weights import random_fetcher
-from ..model.formats import abstract_params, build_parts
-from ..model.kernels.select import select_kernels
-from ..model.params import Spec, specs
+from ..model.backends.select import select_kernels
+from ..model.weights.formats import abstract_params, build_parts
+from ..model.weights.params import Spec, specs
 from . import device
 from .capacity import Capacity, choose_format, context_limit, plan_capacity
 from .frontend import Frontend

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from . import rope
 from .cache import Batch
-from .config import ModelConfig
+from .config import ModelConfig, rope
 from .kernels import Kernels
 
 

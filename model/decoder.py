@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from . import parallel
 from .cache import Batch, Cache, RecurrentState, write
 from .context import Context
-from .kernels import XLA, Kernels, attention, deltanet, linear
-from .kernels.norm import add_norm, rms_norm
-from .params import Attention, Layer, Linear, Params
+from .kernels import XLA, Kernels
+from .kernels.xla import attention, deltanet, linear
+from .kernels.xla.norm import add_norm, rms_norm
+from .weights import parallel
+from .weights.params import Attention, Layer, Linear, Params
 
 Pool = jax.Array | RecurrentState | None  # None when the rows are one whole sequence, and nothing is cached
 _MIXERS: dict[str, Any] = {"attention": attention.mix, "deltanet": deltanet.mix}

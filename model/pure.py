@@ -11,7 +11,7 @@ from . import decoder
 from .cache import NO_SLOT, Batch, Blocks
 from .errors import RequestError
 from .kernels import Kernels
-from .params import Params
+from .weights.params import Params
 
 
 class Cache(struct.PyTreeNode):

@@ -13,8 +13,8 @@ from absl import flags
 from ..engine import OptionError, SamplingParams
 from ..engine.openai import with_response_format
 from ..engine.options import EngineOptions, Options, suggest
+from ..model.config.families import REFERENCE_MODEL
 from ..model.errors import brief
-from ..model.families import REFERENCE_MODEL
 
 log = logging.getLogger("headrace")
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from ...engine.capacity import Capacity
 from ...model.config import ModelConfig
-from ...model.kernels.linear import contract
-from ...model.params import specs
+from ...model.kernels.xla.linear import contract
+from ...model.weights.params import specs
 
 
 def best_seconds(run: Callable[[], Any], calls: int = 1, repeats: int = 5) -> float:

@@ -12,14 +12,15 @@ from ...checkpoints.weights import random_fetcher
 from ...engine import device
 from ...engine.frontend import Frontend
 from ...engine.options import EngineOptions
+from ...model.backends.select import select_kernels
 from ...model.cache import Batch, Blocks, make_cache
 from ...model.config import ModelConfig
 from ...model.context import Context
-from ...model.formats import WeightFormat, build_params
-from ...model.kernels import Kernels, attention, deltanet
-from ...model.kernels.linear import partial_sums
-from ...model.kernels.select import select_kernels
-from ...model.params import Attention, arrays, size_in_bytes, specs
+from ...model.kernels import Kernels
+from ...model.kernels.xla import attention, deltanet
+from ...model.kernels.xla.linear import partial_sums
+from ...model.weights.formats import WeightFormat, build_params
+from ...model.weights.params import Attention, arrays, size_in_bytes, specs
 from .. import flags
 from . import comparison, profile, report, work
 from .floors import Floors, best_seconds

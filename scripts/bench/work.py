@@ -10,7 +10,7 @@ from absl import flags as absl_flags
 from ...engine import LLM, OptionError, SamplingParams, device
 from ...engine.frontend import Frontend
 from ...engine.options import EngineOptions
-from ...model.families import REFERENCE_SETTINGS
+from ...model.config.families import REFERENCE_SETTINGS
 from .. import flags
 from . import comparison, profile, report
 from .floors import Floors

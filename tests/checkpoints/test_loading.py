@@ -16,9 +16,9 @@ from headrace.checkpoints import load_params as load
 from headrace.checkpoints.checkpoint import open_checkpoint, reference_shape
 from headrace.checkpoints.tensors import Tensors
 from headrace.engine import LLM, CheckpointError
-from headrace.model.families import parse_config
-from headrace.model.formats import WeightFormat
-from headrace.model.params import specs
+from headrace.model.config.families import parse_config
+from headrace.model.weights.formats import WeightFormat
+from headrace.model.weights.params import specs
 from safetensors.numpy import save_file
 
 

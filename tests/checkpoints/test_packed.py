@@ -13,8 +13,8 @@ from headrace.checkpoints import load_params
 from headrace.checkpoints.checkpoint import open_checkpoint
 from headrace.checkpoints.schemes import parse_scheme
 from headrace.engine import CheckpointError
-from headrace.model import int4
-from headrace.model.params import arrays
+from headrace.model.weights import int4
+from headrace.model.weights.params import arrays
 from headrace.scripts.main import main
 from oracle import Oracle
 

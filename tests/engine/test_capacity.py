@@ -14,10 +14,10 @@ from headrace.engine.capacity import choose_format, plan_capacity, working_bytes
 from headrace.engine.device import CPU_DEFAULTS, GPU_DEFAULTS, Memory
 from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
-from headrace.model.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.formats import WeightFormat, abstract_params
+from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.kernels import Kernels
-from headrace.model.params import size_in_bytes
+from headrace.model.weights.formats import WeightFormat, abstract_params
+from headrace.model.weights.params import size_in_bytes
 from headrace.sched import Limits
 from hypothesis import given, settings
 

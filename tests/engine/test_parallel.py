@@ -9,7 +9,7 @@ import pytest
 import tiny
 from headrace.engine import OptionError
 from headrace.engine.lowering import Shape
-from headrace.model.params import size_in_bytes
+from headrace.model.weights.params import size_in_bytes
 from oracle import Oracle, round_to_int4
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")

@@ -10,9 +10,9 @@ from headrace.engine.capacity import plan_capacity
 from headrace.engine.device import GPU_DEFAULTS, Memory
 from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
-from headrace.model.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.formats import WeightFormat, abstract_params
+from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.kernels import Kernels
+from headrace.model.weights.formats import WeightFormat, abstract_params
 from oracle import Oracle, log_softmax
 
 CLOSE = {"abs": parity.TOLERANCE}

@@ -16,11 +16,13 @@ from headrace.engine.device import GPU_DEFAULTS, Memory
 from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
 from headrace.engine.spread import Spread
-from headrace.model import int4, parallel
-from headrace.model.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.formats import WeightFormat, abstract_params
-from headrace.model.kernels import Kernels, linear, select
-from headrace.model.params import size_in_bytes
+from headrace.model.backends import select
+from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
+from headrace.model.kernels import Kernels
+from headrace.model.kernels.xla import linear
+from headrace.model.weights import int4, parallel
+from headrace.model.weights.formats import WeightFormat, abstract_params
+from headrace.model.weights.params import size_in_bytes
 from jax.experimental import topologies
 
 CARD = os.environ.get("HEADRACE_CARD", "H100")

@@ -13,8 +13,8 @@ import transformers
 from headrace.checkpoints.files import locate
 from headrace.engine.chat_template import ChatTemplate
 from headrace.engine.tokenizer import load_tokenizer
-from headrace.model import int4
-from headrace.model.families import parse_config
+from headrace.model.config.families import parse_config
+from headrace.model.weights import int4
 from huggingface_hub import hf_hub_download
 from oracle import Oracle
 

@@ -2,7 +2,8 @@ import dataclasses
 
 import jax
 import pytest
-from headrace.model.kernels import Kernels, select
+from headrace.model.backends import select
+from headrace.model.kernels import Kernels
 
 
 @pytest.fixture

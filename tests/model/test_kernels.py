@@ -9,14 +9,14 @@ import parity
 import pytest
 import tiny
 from headrace.engine import device, startup
-from headrace.model import int4
+from headrace.model.backends.examples import example_batch
 from headrace.model.cache import RecurrentState
 from headrace.model.config import AttentionConfig, DeltaNetConfig
+from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.context import Context
-from headrace.model.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.kernels import attention, deltanet, linear, norm
-from headrace.model.kernels.examples import example_batch
-from headrace.model.params import Attention, DeltaNet, Linear
+from headrace.model.kernels.xla import attention, deltanet, linear, norm
+from headrace.model.weights import int4
+from headrace.model.weights.params import Attention, DeltaNet, Linear
 from oracle import Oracle, delta_rule, log_softmax, round_to_int4, silu
 
 REFERENCE = parse_config(REFERENCE_SETTINGS)
@@ -75,7 +75,7 @@ def test_many_rows_are_left_to_xla(pallas):
 
 def test_a_tile_lies_in_registers_as_mma_wants_its_left_operand(pallas):
     """`mosaic._relabel` relies on it, and the interpreter knows no layouts."""
-    from headrace.model.kernels.mosaic import WGMMA, plgpu
+    from headrace.model.kernels.pallas.mosaic import WGMMA, plgpu
     from jax._src.interpreters import mlir
 
     def places(layout):

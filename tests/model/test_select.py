@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from headrace.engine import OptionError
-from headrace.model.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.formats import WeightFormat
-from headrace.model.kernels import Kernels, select
+from headrace.model.backends import select
+from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
+from headrace.model.kernels import Kernels
+from headrace.model.weights.formats import WeightFormat
 
 REFERENCE = parse_config(REFERENCE_SETTINGS)
 

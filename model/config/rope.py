@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
+from ..errors import CheckpointError
 from .config import AttentionConfig
-from .errors import CheckpointError
 
 
 class RopeSettings(BaseModel, allow_inf_nan=False):

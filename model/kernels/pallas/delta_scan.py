@@ -14,8 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..cache import NO_SLOT, Blocks, read, write
-from . import Kernels, mosaic
+from ...cache import NO_SLOT, Blocks, read, write
+from .. import Kernels
+from . import mosaic
 from .mosaic import PER_COLUMN, PER_ROW, SWIZZLED, TILE, WGMMA, load
 
 Halves = tuple[Any, Any]  # a matrix and the rest of it, as tiles or in shared memory

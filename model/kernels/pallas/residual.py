@@ -5,8 +5,9 @@ from typing import Any
 import jax
 from jax import lax
 
-from ..config import ModelConfig
-from . import Kernels, mosaic
+from ...config import ModelConfig
+from .. import Kernels
+from . import mosaic
 
 
 def add_norm(

@@ -15,9 +15,10 @@ import numpy as np
 
 from ..config import ModelConfig
 from ..errors import OptionError
-from ..formats import WeightFormat
+from ..kernels import Kernels
 from ..sources import SOURCES
-from . import Kernels, examples
+from ..weights.formats import WeightFormat
+from . import examples
 
 log = logging.getLogger("headrace")
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax
 from flax import struct
 
-from .config import ModelConfig
+from ..config import ModelConfig
 from .int4 import Int4Weight, Stack, Weight
 
 HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"

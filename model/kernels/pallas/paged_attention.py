@@ -13,8 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..cache import NO_SLOT, Batch
-from . import Kernels, mosaic
+from ...cache import NO_SLOT, Batch
+from .. import Kernels
+from . import mosaic
 from .mosaic import MULTIPROCESSORS, PER_ROW, SWIZZLED, TILE, WGMMA, Copies, across_columns, iota
 
 _MASKED = -1e30

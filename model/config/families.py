@@ -6,9 +6,9 @@ from typing import Any
 import pydantic
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
+from ..errors import CheckpointError, brief, explain
 from . import rope
 from .config import AttentionConfig, DeltaNetConfig, Mixer, ModelConfig
-from .errors import CheckpointError, brief, explain
 
 # By `model_type`: the values that transformers assumes for keys that a config leaves out.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}

@@ -13,8 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..int4 import QUARTER, TILE_IN, TILE_OUT, Int4Weight
-from . import Kernels, mosaic
+from ...weights.int4 import QUARTER, TILE_IN, TILE_OUT, Int4Weight
+from .. import Kernels
+from . import mosaic
 from .mosaic import MULTIPROCESSORS, PER_ROW, SWIZZLED, WGMMA, Copies
 
 _HALF = TILE_OUT // 2

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import int4
 from ..cache import NO_SLOT, Batch, Blocks, RecurrentState
 from ..config import ModelConfig
 from ..context import Context
-from ..params import describe
-from . import Kernels, attention, deltanet, linear, norm
+from ..kernels import Kernels
+from ..kernels.xla import attention, deltanet, linear, norm
+from ..weights import int4
+from ..weights.params import describe
 
 _ACTIVATIONS = jnp.bfloat16
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .. import rope
-from ..cache import NO_SLOT, Batch, read, write
-from ..context import Context
-from ..params import Attention
-from . import Kernels
+from ...cache import NO_SLOT, Batch, read, write
+from ...config import rope
+from ...context import Context
+from ...weights.params import Attention
+from .. import Kernels
 from .linear import contract, total
 from .norm import rms_norm
 
@@ -33,7 +33,7 @@ def mix(
     """
     config, kernels, batch, rows = context.config, context.kernels, context.batch, context.rows
     if "attention" in kernels.pallas and pool is not None and batch is not None and batch.blocks is None:
-        from .attention_step import attention_step
+        from ..pallas.attention_step import attention_step
 
         return attention_step(p, pool, parts, context)
 
@@ -57,7 +57,7 @@ def mix(
 def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, kernels: Kernels) -> jax.Array:
     """q: [rows, heads, dim]. The pool already holds the batch's own tokens. Returns q's shape, with 0 for padding."""
     if "attention" in kernels.pallas:
-        from . import paged_attention
+        from ..pallas import paged_attention
 
         return paged_attention.attend(q, pool, table, batch, kernels)
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..int4 import TILE_OUT, Int4Weight, Stack, Weight, dequantize
-from . import Kernels
+from ...weights.int4 import TILE_OUT, Int4Weight, Stack, Weight, dequantize
+from .. import Kernels
 
 # The int4 kernel unpacks the weights anew for each tile of rows. With more rows than this, XLA unpacks them once.
 MOST_KERNEL_ROWS = 256
@@ -30,7 +30,7 @@ def total(parts: jax.Array, rows: int) -> jax.Array:
 def swiglu(x: jax.Array, weight: Weight, kernels: Kernels) -> jax.Array:
     """The weight is a gate projection above an up projection. Returns [rows, out / 2], maybe with spare rows."""
     if isinstance(weight, Int4Weight) and _in_kernel(x, kernels) and weight.shape[0] % TILE_OUT == 0:
-        from . import int4_matmul
+        from ..pallas import int4_matmul
 
         return int4_matmul.swiglu(*_in_order(x, weight), kernels)
     return gate(total(partial_sums(x, weight, kernels), len(x)))
@@ -55,7 +55,7 @@ def _parts(x: jax.Array, weight: Weight, kernels: Kernels, dtype: Any) -> jax.Ar
     if isinstance(weight, Int4Weight):
         x, weight = _in_order(x, weight)
         if _in_kernel(x, kernels):
-            from . import int4_matmul
+            from ..pallas import int4_matmul
 
             return int4_matmul.partial_sums(x, weight, kernels)
         # Adding a zero that depends on x keeps the unpacking here. Otherwise XLA moves it out of the decode loop, and

@@ -12,9 +12,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..cache import NO_SLOT, RecurrentState
-from ..context import Context
-from ..params import DeltaNet
+from ...cache import NO_SLOT, RecurrentState
+from ...context import Context
+from ...weights.params import DeltaNet
 from . import mosaic
 from .mosaic import PER_COLUMN, PER_ROW, WGMMA, load
 

@@ -8,9 +8,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..cache import NO_SLOT
-from ..context import Context
-from ..params import Attention
+from ...cache import NO_SLOT
+from ...context import Context
+from ...weights.params import Attention
 from . import mosaic, paged_attention
 from .mosaic import TILE, load
 

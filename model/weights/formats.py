@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..config import ModelConfig
+from ..errors import OptionError, brief
 from . import int4, parallel
-from .config import ModelConfig
-from .errors import OptionError, brief
 from .int4 import Int4Weight, Rounded, Stack, Weight
 from .params import HEAD, Params, Spec, describe, specs
 

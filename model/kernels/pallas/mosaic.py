@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from . import Kernels
+from .. import Kernels
 
 MULTIPROCESSORS = 132  # of an H100
 THREADS = 128  # of a warpgroup

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..config import ModelConfig
-from . import Kernels
+from ...config import ModelConfig
+from .. import Kernels
 from .linear import total
 
 
@@ -24,7 +24,7 @@ def add_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """x: float32 [rows, hidden]. Returns x plus any parts, and the norm of that in `dtype`, maybe with spare rows."""
     if "add_norm" in kernels.pallas:
-        from . import residual
+        from ..pallas import residual
 
         return residual.add_norm(x, parts, weight, dtype, config, kernels)
     x = x if parts is None else x + total(parts, len(x))

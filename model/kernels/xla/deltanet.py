@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..cache import NO_SLOT, Batch, Blocks, RecurrentState, read, write
-from ..config import DeltaNetConfig
-from ..context import Context
-from ..params import DeltaNet
-from . import Kernels
+from ...cache import NO_SLOT, Batch, Blocks, RecurrentState, read, write
+from ...config import DeltaNetConfig
+from ...context import Context
+from ...weights.params import DeltaNet
+from .. import Kernels
 from .linear import contract, matmul, total
 from .norm import unit_rms
 
@@ -58,7 +58,7 @@ def mix(
     most = min(rows, len(pool.state))
     slots = jnp.where(jnp.arange(most) < batch.decodes, batch.slots[:most], NO_SLOT)
     if "delta_step" in kernels.pallas:
-        from .delta_step import delta_step
+        from ..pallas.delta_step import delta_step
 
         pool, decoded = delta_step(p, pool, slots, parts, x, context)
     else:
@@ -71,7 +71,7 @@ def mix(
         return pool, decoded
     blocks = batch.blocks.at_most(rows // context.block_size + len(pool.state))
     if "delta_scan" in kernels.pallas:
-        from .delta_scan import convolve, delta_scan
+        from ..pallas.delta_scan import convolve, delta_scan
 
         owners, group = batch.slots[blocks.starts], d.value_heads // d.key_heads
         window, convolved = convolve(pool.window, inputs.qkv, inputs.taps, blocks, owners)

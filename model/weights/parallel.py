@@ -8,7 +8,7 @@ import dataclasses
 
 import numpy as np
 
-from .config import ModelConfig
+from ..config import ModelConfig
 from .params import Spec
 
 AXIS = "model"
