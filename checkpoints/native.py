@@ -17,6 +17,7 @@ import numpy as np
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError
 from ..model.weights import int4
+from ..model.weights.formats import exact_in_bfloat16
 from ..model.weights.int4 import Int4Weight, Rounded
 from ..model.weights.params import Params, arrays
 from . import packed
@@ -63,8 +64,8 @@ def save(
     """The folder appears whole or not at all, and an earlier checkpoint stays until it does."""
     target, stored = check_target(folder, overwrite), dict[str, np.ndarray]()
     for name, tensor in tensors:
-        stored |= packed.encode(name.removesuffix(".weight"), tensor) if isinstance(tensor, Rounded) else {name: tensor}
-    stored = {name: _narrowed(array) for name, array in stored.items()}
+        named = packed.encode(name.removesuffix(".weight"), tensor) if isinstance(tensor, Rounded) else {name: tensor}
+        stored |= {key: _narrowed(array) for key, array in named.items()}
     settings = _without_quantization(origin.settings) | {"tie_word_embeddings": config.tied_head}
     try:
         with _staging(target) as staged:
@@ -85,9 +86,7 @@ def save(
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
     """A float32 engine mostly holds weights that came in bfloat16, and they go back to it with no loss."""
-    if array.dtype == np.float32 and not (np.ascontiguousarray(array).view(np.uint32) & 0xFFFF).any():
-        return array.astype(jnp.bfloat16)
-    return array
+    return array.astype(jnp.bfloat16, copy=False) if exact_in_bfloat16(array) else array
 
 
 def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:

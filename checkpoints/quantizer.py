@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..model import decoder
+from ..model.backends.xla import for_default_device
 from ..model.config import ModelConfig
 from ..model.context import Context
 from ..model.errors import CheckpointError
-from ..model.kernels import Kernels
 from ..model.kernels.xla.linear import contract
 from ..model.kernels.xla.norm import rms_norm
 from ..model.weights.formats import WeightFormat
@@ -171,9 +171,9 @@ class _Block:
     index: int
 
     def _prepared(self, tensors: dict[str, jax.Array], length: int) -> tuple[Layer, Context]:
-        described, kernels = describe(self.config).layers[self.index], Kernels(jax.default_backend() != "cpu")
+        described, backend = describe(self.config).layers[self.index], for_default_device()
         weights = jax.tree.map(lambda spec: jnp.concatenate([tensors[name] for name, _ in spec.parts]), described)
-        return weights, Context.of_sequence(self.config, length, kernels, 64 if kernels.gpu else 16)
+        return weights, Context.of_sequence(self.config, length, backend, 64 if backend.gpu else 16)
 
     def run(self, tensors: dict[str, jax.Array], x: jax.Array) -> jax.Array:
         weights, context = self._prepared(tensors, x.shape[1])

@@ -64,6 +64,12 @@ class Tensors:
         used = (entry for entry in self._store.entries if not UNUSED.match(PREFIX.sub("", entry.name)))
         return sum(math.prod(entry.shape) * int(re.sub(r"\D", "", entry.dtype)) // 8 for entry in used)
 
+    @property
+    def all_bfloat16(self) -> bool:
+        """Whether every matrix that doesn't stay packed is stored in bfloat16."""
+        unpacked = self._packed.keys() - self.packings.keys()
+        return not unpacked and all(entry.dtype == "BF16" for entry in self._entries.values() if len(entry.shape) == 2)
+
     def read(self, name: str) -> np.ndarray | Rounded:
         """One tensor, as it is stored."""
         name = EMBEDDING if name == HEAD and name not in self.names else name

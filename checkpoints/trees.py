@@ -11,7 +11,7 @@ import numpy as np
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError, brief
 from ..model.weights import int4
-from ..model.weights.formats import PREFIX, Fetch, WeightFormat
+from ..model.weights.formats import PREFIX, Fetch, WeightFormat, exact_in_bfloat16
 from ..model.weights.int4 import Int4Weight
 from ..model.weights.params import EMBEDDING, HEAD, Params, Spec, arrays, describe, specs
 from .tensors import UNUSED
@@ -91,6 +91,13 @@ class WeightTree:
             return jnp.concatenate([copy(self._dense(name)).astype(dtype) for name, _ in spec.parts])
 
         return fetch
+
+    def fits_bfloat16(self, form: WeightFormat) -> bool:
+        """Whether bfloat16 holds exactly every matrix that `form` keeps dense."""
+        fetch = self.fetcher(form)
+        pieces = [piece for spec in specs(self._config, form.own_head) for piece in form.pieces(spec)]
+        dense = [piece for piece in pieces if piece.kind != "vector" and not form.packing_of(piece)]
+        return all(exact_in_bfloat16(np.asarray(fetch(piece))) for piece in dense)
 
     def _dense(self, name: str) -> Any:
         spec, array, transposed = self._where[name]

@@ -2,23 +2,21 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from ..model.backend import Backend
 from ..model.cache import make_cache
 from ..model.config import ModelConfig
 from ..model.errors import CheckpointError, NotEnoughMemoryError, OptionError
-from ..model.kernels import Kernels
-from ..model.kernels.xla import attention, deltanet, linear
 from ..model.weights.formats import Packing, WeightFormat, abstract_params, check_split
-from ..model.weights.params import size_in_bytes, specs
+from ..model.weights.params import Params, size_in_bytes, specs
 from ..sched import Limits
 from .device import Defaults, Memory
 from .options import EngineOptions
-from .programs import rows_scored_at_once
 
 log = logging.getLogger("headrace")
 
@@ -33,7 +31,7 @@ class Capacity:
     weight_bytes: int
     page_bytes: int
     slot_bytes: int  # of recurrent state
-    streamed_bytes: int  # of the weights, which every step reads: all but an embedding that isn't also the head
+    streamed_bytes: int  # of the weights, which every step reads: the layers' and the head's
 
     def decode_bytes(self, contexts: list[int]) -> int:
         """The least that one decode step moves, for rows with these context lengths. State is read and written."""
@@ -96,7 +94,7 @@ def context_limit(config: ModelConfig, options: EngineOptions) -> int:
 def plan_capacity(
     config: ModelConfig,
     form: WeightFormat,
-    kernels: Kernels,
+    backend: Backend,
     options: EngineOptions,
     defaults: Defaults,
     memory: Memory,
@@ -105,12 +103,14 @@ def plan_capacity(
     """Every size is that on one of the `parts` devices."""
     block, length = defaults.block_size, context_limit(config, options)
     slots, budget = _step_limits(options, defaults, length)
-    params = abstract_params(config, form, parts)
+    params = abstract_params(config, form, parts, backend.lay_out)
     weights = size_in_bytes(params)
-    page, slot = _unit_sizes(params.config, form.dtype, block)
+    if form.narrow:  # a swap may widen them
+        weights = size_in_bytes(abstract_params(config, replace(form, narrow=False), parts, backend.lay_out))
+    page, slot = _unit_sizes(params.config, backend.cache_dtype(form.dtype), block)
     running = slots
     slots += max(slots // 8, 2) if slot else 0  # for snapshots
-    overhead = weights + working_bytes(config, form, kernels, slots, budget)
+    overhead = weights + working_bytes(config, form, backend, slots, budget)
 
     def cost(slots: int, tokens: int) -> int:
         return slots * slot + -(-tokens // block) * page
@@ -125,7 +125,7 @@ def plan_capacity(
         needed, available = overhead + size, memory.free
     else:
         size = memory.allowed - overhead
-        if not kernels.gpu:
+        if not backend.gpu:
             # The pool's shape is part of each program, so free memory that wobbles would miss the compile cache.
             size = max(_round_down(size), min(size, least))
             if not options.gpu_memory_utilization:  # the host's memory has other users, and zeroing it takes time
@@ -133,7 +133,7 @@ def plan_capacity(
         needed, available = overhead + least, memory.allowed
     if needed > available:
         fixes = [] if form.any_int4 else ["quantization='int4'"]
-        fixes += ["dtype='bfloat16'"] if form.dtype == jnp.float32 else []
+        fixes += ["dtype='bfloat16'"] if backend.cache_dtype(form.dtype) == jnp.float32 else []
         names = ("kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
         fixes += [f"a lower {name}" for name in names if getattr(options, name)]
         fixes += ["a higher gpu_memory_utilization"] if needed <= memory.free else []
@@ -151,7 +151,7 @@ def plan_capacity(
         slots = max(min(slots, max(size // cost(1, min(length, _TYPICAL_TOKENS)), share), beside_context), 1)
     slots, spare = min(running, slots - slots // 16 * bool(slot)), max(slots - running, slots // 16 * bool(slot))
     # Pages beyond what the running sequences can hold keep prefixes.
-    pages = slots * -(-length // block) * (4 if kernels.gpu or options.kv_cache_memory_bytes else 1)
+    pages = slots * -(-length // block) * (4 if backend.gpu or options.kv_cache_memory_bytes else 1)
     pages = min(pages, (size - (slots + spare) * slot) // page) if page else pages
     slots, fitted = min(slots, pages), min(length, pages * block)
     if fitted < config.max_positions and not options.max_model_len:
@@ -162,9 +162,12 @@ def plan_capacity(
     budget = min(budget, slots * -(-fitted // block) * block + block)  # no step could be larger
     steps = min(defaults.decode_steps, block)
     limits = Limits(slots, pages, block, budget, options.enable_chunked_prefill, steps, bool(slot), spare)
-    return Capacity(
-        limits, fitted, weights, page, slot, weights - size_in_bytes(None if params.head is None else params.embedding)
-    )
+    return Capacity(limits, fitted, size_in_bytes(params), page, slot, _streamed_bytes(params, backend))
+
+
+def _streamed_bytes(params: Params, backend: Backend) -> int:
+    head = backend.streamed(params.embedding if params.head is None else params.head)
+    return size_in_bytes((params.layers, params.norm, head))
 
 
 def _step_limits(options: EngineOptions, defaults: Defaults, length: int) -> tuple[int, int]:
@@ -193,20 +196,12 @@ def _unit_sizes(config: ModelConfig, dtype: Any, block: int) -> tuple[int, int]:
     return size(1, 0), size(0, 1)
 
 
-def working_bytes(config: ModelConfig, form: WeightFormat, kernels: Kernels, slots: int, tokens: int) -> int:
+def working_bytes(config: ModelConfig, form: WeightFormat, backend: Backend, slots: int, tokens: int) -> int:
     """An upper estimate of the sampler's state and a step's scratch memory. Tests hold it against XLA's own count."""
-    a, d = config.attention, config.deltanet
     projections = [spec.shape for spec in specs(config) if spec.kind == "projection"]
     activations = tokens * (3 * max(out for out, _ in projections) + 8 * config.hidden_size)
-    sampling = max(slots * 8, slots * 2 + 3 * rows_scored_at_once(kernels)) * config.vocab_size
-    rows, blocks, span = attention.bite(kernels)
-    mixers = span * (4 * max(rows, blocks) * a.kv_width + 256 * blocks * a.heads)
-    if d:
-        mixers += 4 * deltanet.rows_at_once(kernels) * d.value_width * d.key_dim
-    unpacked = 3 * max(out * inputs for out, inputs in projections) if form.any_int4 else 0
-    head_stays_packed = "int4_matmul" in kernels.pallas and slots <= linear.MOST_KERNEL_ROWS
-    unpacked += 2 * config.vocab_size * config.hidden_size if form.own_head and not head_stays_packed else 0
-    return 4 * (activations + sampling + mixers + unpacked)
+    sampling = max(slots * 8, slots * 2 + 3 * backend.head_rows[1]) * config.vocab_size
+    return 4 * (activations + sampling + backend.scratch_floats(config, form, slots, tokens))
 
 
 def _round_down(size: int) -> int:

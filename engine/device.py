@@ -13,7 +13,12 @@ import psutil
 from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
+from ..model.backend import Backend
+from ..model.backends.select import Host, Wishes, select_backend
+from ..model.config import ModelConfig
 from ..model.errors import HeadraceError
+from ..model.weights.formats import WeightFormat
+from .options import EngineOptions
 
 log = logging.getLogger("headrace")
 
@@ -96,12 +101,26 @@ def _container_room(root: Path = Path("/sys/fs/cgroup")) -> list[float]:
     return rooms
 
 
+def usable_cores(root: Path = Path("/sys/fs/cgroup")) -> int:
+    """Those of the affinity mask, as far as a container's CPU quota can keep them busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such version of cgroups, or no limit
+            quota, period = (int(word) for name in files for word in (root / name).read_text().split())
+            if quota > 0:
+                cores = min(cores, max(quota // period, 1))
+    return cores
+
+
+def choose_backend(options: EngineOptions, devices: Sequence[Any], config: ModelConfig, form: WeightFormat) -> Backend:
+    wishes = Wishes(**options.model_dump(include=set(Wishes._fields)))
+    host = Host(usable_cores(), len(devices), cache_folder() / "kernels")
+    with jax.default_device(devices[0]):
+        return select_backend(wishes, devices[0], config, form, host)
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headrace"
-
-
-def verdict_folder() -> Path:
-    return cache_folder() / "kernels"
 
 
 def enable_compile_cache() -> None:

@@ -47,7 +47,10 @@ class LLM:
 
     @property
     def params(self) -> Params:
-        """The engine's own weights, for the functions of `headrace.model`. Copy them before you donate them."""
+        """The engine's weights, for the functions of `headrace.model`. Copy them before you donate them.
+
+        Native kernels hold the matrices in their own layout, so there this builds a tree: keep it in a variable.
+        """
         return self._residence.params()
 
     def generate(
@@ -210,7 +213,7 @@ class LLM:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the weights as they are now, with the config and tokenizer, as a folder that `LLM` opens."""
-        params, frontend = self.params, self._frontend
+        params, frontend = self._residence.held(), self._frontend
         native.save(
             native.tensors_of(params), params.config, frontend.checkpoint, frontend.tokenizer_source, folder, overwrite
         )

@@ -13,6 +13,7 @@ from typing import cast
 import jax
 import numpy as np
 
+from ..model.backend import Backend
 from ..model.decoder import Probe
 from ..model.errors import HeadraceError, NotEnoughMemoryError
 from ..sched import Plan, Row, Scheduler
@@ -108,6 +109,22 @@ class Loop:
             self._drain()
             self._forget()
 
+    @contextlib.contextmanager
+    def with_settings(self, settings: dict[str, bool]) -> Iterator[None]:
+        """Runs with other settings of the back end for a while. Nothing that is cached passes from one to the other."""
+        usual = self.runner.programs.backend
+        self._use(usual.with_settings(**settings))
+        try:
+            yield
+        finally:
+            self._use(usual)
+
+    def _use(self, backend: Backend) -> None:
+        with self.lock:
+            if backend != self.runner.programs.backend:
+                self.empty_cache()
+                self.runner.reprogram(backend=backend)
+
     def stats(self) -> Stats:
         scheduler = self.scheduler
         return Stats(
@@ -116,7 +133,7 @@ class Loop:
             cache_usage=len(scheduler.pages.holders) / scheduler.limits.pages,
             preemptions=scheduler.preemptions,
             recomputed_tokens=scheduler.recomputed_tokens,
-            compiles=len(self.runner.compiled),
+            compiles=self.runner.compiles,
         )
 
     def _launch(self, plan: Plan) -> None:

@@ -1,6 +1,5 @@
 """The shapes of the programs for one model and cache. It needs no arrays, so it can lower them for any device."""
 
-import dataclasses
 import functools
 from typing import Any, Literal, NamedTuple
 
@@ -8,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..model.backend import Backend
 from ..model.cache import Cache, make_cache
-from ..model.kernels import Kernels
 from ..model.weights.params import Params
 from ..sched import Buckets, Limits, Plan
 from . import programs, sampler
@@ -45,10 +44,10 @@ def _jitted(kind: str, spread: Spread, **static: Any) -> Any:
 
 class Programs:
     def __init__(
-        self, params: Params, limits: Limits, max_len: int, kernels: Kernels, spread: Spread | None = None
+        self, params: Params, limits: Limits, max_len: int, backend: Backend, spread: Spread | None = None
     ) -> None:
         """`params` has the shapes on one device."""
-        self.limits, self.kernels, self.max_len, self.spread = limits, kernels, max_len, spread or Spread()
+        self.limits, self.backend, self.max_len, self.spread = limits, backend, max_len, spread or Spread()
         self.params = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)
         self.vocab_size = params.config.vocab_size * self.spread.parts
         self.token_buckets = Buckets(limits.block_size, max(limits.token_budget, limits.block_size))
@@ -74,12 +73,12 @@ class Programs:
         """One device's."""
         return make_cache(
             self.params.config,
-            self.params.dtype,
+            self.backend.cache_dtype(self.params.dtype),
             pages=self.limits.pages,
             slots=self.limits.all_slots,
             block_size=self.limits.block_size,
             max_len=self.max_len,
-            on_cpu=not self.kernels.gpu,
+            on_cpu=not self.backend.gpu,
         )
 
     def masks(self, rows: int) -> jax.ShapeDtypeStruct:
@@ -89,13 +88,15 @@ class Programs:
         params, slots, vocab = self.params, self.limits.slots, self.vocab_size
         cache, head = jax.eval_shape(self.new_cache), params.replace(layers=())
         state = jax.eval_shape(lambda: sampler.make_state(self.limits.all_slots, np.ones(vocab, bool)))
-        hidden = jax.ShapeDtypeStruct((self.most_rows, params.config.hidden_size), params.dtype)
+        hidden = jax.ShapeDtypeStruct(
+            (self.most_rows, params.config.hidden_size), self.backend.activation_dtype(params.dtype)
+        )
         probe = shape.probe and jax.tree.unflatten(*shape.probe)
 
         def ints(*sizes: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(sizes, jnp.int32)
 
-        static: dict[str, Any] = {"kernels": self.kernels}
+        static: dict[str, Any] = {"backend": self.backend}
         args: tuple[Any, ...]
         if shape.kind == "prefill":
             args = params, cache, state, ints(programs.PREFILL_FIELDS, shape.size), probe
@@ -114,15 +115,11 @@ class Programs:
         args = tuple(self.spread.abstract(arg, spec, sharding) for arg, spec in zip(args, specs, strict=True))
         jitted = _jitted(shape.kind, self.spread, **static)
         if self._worth_keeping(shape):
-            kernels = dataclasses.asdict(self.kernels) | {"pallas": sorted(self.kernels.pallas)}  # a set's order varies
             device = next(iter(sharding.device_set))
-            function = kept(jitted.__wrapped__, args, (shape, static | {"kernels": kernels}), device)
+            function = kept(jitted.__wrapped__, args, (shape, static), device)
             jitted = jax.jit(function, donate_argnums=_SIGNATURES[shape.kind][2])
         return jitted.lower(*args)
 
     def _worth_keeping(self, shape: Shape) -> bool:
         """A probe may run the user's function, and no name says what that does."""
-        kernels = self.kernels
-        return (
-            bool(kernels.pallas) and not kernels.interpret and shape.kind in ("prefill", "decode") and not shape.probe
-        )
+        return self.backend.slow_to_lower and shape.kind in ("prefill", "decode") and not shape.probe

@@ -210,7 +210,7 @@ class EngineOptions(Options):
         default=False, description="Run the model's shape on random weights, to measure speed."
     )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
-        default="auto", description="auto is bfloat16 on a GPU. On a CPU it is float32 where that fits."
+        default="auto", description="auto is bfloat16 on a GPU. A CPU computes in float32, on the weights as they come."
     )
     quantization: Literal["int4"] | None = Field(default=None, description="Round the weights to 4 bits while loading.")
     group_size: Literal[128, 64, 32] | None = Field(
@@ -248,9 +248,18 @@ class EngineOptions(Options):
     seed: Int | None = Field(
         default=0, description="Seeds the requests that have no seed of their own. None: a fresh one."
     )
-    kernels: Literal["auto", "pallas", "xla"] = Field(
+    kernels: Literal["auto", "native", "pallas", "xla"] = Field(
         default="auto",
-        description="auto uses the Pallas kernels where they run; pallas makes it an error if they don't.",
+        description="auto uses the native kernels on a CPU and Pallas on a GPU. Naming them makes a missing one an error.",
+    )
+    num_threads: Int | None = Field(
+        default=None, ge=1, le=1024, description="For the native kernels. Unset: the cores that this process may use."
+    )
+    int8_head: bool | None = Field(
+        default=None, description="Native kernels read an 8-bit copy of the head. Unset: with int4, unless in float32."
+    )
+    int8_activations: bool | None = Field(
+        default=None, description="Native int4 products round their inputs to 8 bits. Unset: yes, unless in float32."
     )
 
     @field_validator("dtype", mode="before")

@@ -3,13 +3,11 @@
 JAX's cache finds a compiled program by its lowered form, so it doesn't spare the lowering, which is slow for Pallas.
 """
 
-import contextlib
 import hashlib
 import importlib
 import logging
 import os
 import pickle
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ import flax
 import jax
 from jax import export
 
+from ..model import sealed
 from ..model.sources import SOURCES
 
 log = logging.getLogger("headrace")
@@ -63,13 +62,10 @@ def _export(function: Callable[..., Any], args: tuple[Any, ...], device: Any) ->
 
 
 def _load(path: Path) -> tuple[export.Exported, Any] | None:
-    if not os.path.exists(path):
+    if (stored := sealed.read(path)) is None:
         return None
     try:
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() != stored[:32]:
-            raise ValueError("it is damaged")
-        program, results = pickle.loads(stored[32:])
+        program, results = pickle.loads(stored)
         return export.deserialize(program), results
     except Exception as error:  # it can always be lowered again
         log.warning("Lowering a program again, as %s can't be loaded: %s", path, error)
@@ -78,14 +74,6 @@ def _load(path: Path) -> tuple[export.Exported, Any] | None:
 
 def _save(path: Path, program: export.Exported, results: Any) -> tuple[export.Exported, Any]:
     """Returns it as it will be loaded, so that the next start finds the same program in JAX's cache."""
-    serialised, draft = program.serialize(), path.with_suffix(f".{uuid.uuid4().hex}")
-    stored = pickle.dumps((serialised, results))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(stored).digest() + stored)
-        draft.replace(path)
-    except OSError as error:
-        log.debug("A program was not kept: %s", error)
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    serialised = program.serialize()
+    sealed.write(path, pickle.dumps((serialised, results)))
     return export.deserialize(serialised), results

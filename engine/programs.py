@@ -12,9 +12,10 @@ import numpy as np
 from jax import lax
 
 from ..model import decoder
+from ..model.backend import Backend
 from ..model.cache import NO_SLOT, Batch, Blocks, Cache, read, write
+from ..model.context import live_rows
 from ..model.decoder import Probe
-from ..model.kernels import Kernels
 from ..model.weights.params import Params
 from ..sched import Plan, Row
 from . import sampler
@@ -65,7 +66,7 @@ def prefill(
     fields: jax.Array,
     probe: Probe | None,
     *,
-    kernels: Kernels,
+    backend: Backend,
     most_rows: int,
 ) -> tuple[Cache, jax.Array, list[jax.Array]]:
     """Returns the final states, padded to `most_rows` so that one `sample` and one `score` serve every bucket."""
@@ -79,7 +80,7 @@ def prefill(
         decodes=counts[0],
         blocks=Blocks(counts[1], starts, lengths, sources, copies),
     )
-    cache, hidden, recorded = decoder.step(params, cache, batch, kernels, probe)
+    cache, hidden, recorded = decoder.step(params, cache, batch, backend, probe)
     return cache, jnp.pad(hidden, ((0, most_rows - len(hidden)), (0, 0))), recorded
 
 
@@ -106,15 +107,15 @@ def _in_groups(n: int, fields: jax.Array, state: Any, run: Callable[..., tuple[A
 
 
 def sample(
-    params: Params, state: SamplerState, hidden: jax.Array, fields: jax.Array, banned: jax.Array, *, kernels: Kernels
+    params: Params, state: SamplerState, hidden: jax.Array, fields: jax.Array, banned: jax.Array, *, backend: Backend
 ) -> tuple[SamplerState, Samples]:
     """Samples after a prefill."""
 
     def run(state: SamplerState, indices: jax.Array, slots: jax.Array, positions: jax.Array, rows: jax.Array) -> Any:
-        logits = decoder.logits(params, hidden[rows], kernels)
-        return sampler.sample(state, logits, slots, positions, read(banned, indices, jnp.uint8))
+        logits = decoder.logits(params, hidden[rows], backend, live_rows(slots))
+        return sampler.sample(state, logits, slots, positions, read(banned, indices, jnp.uint8), backend)
 
-    return _in_groups(64 if kernels.gpu else 4, fields, state, run)
+    return _in_groups(backend.head_rows[0], fields, state, run)
 
 
 class Scored(NamedTuple):
@@ -131,17 +132,13 @@ def pack_score(scored: list[Scored], size: int) -> np.ndarray:
     return fields
 
 
-def rows_scored_at_once(kernels: Kernels) -> int:
-    return 128 if kernels.gpu else 32
-
-
-def score(params: Params, hidden: jax.Array, fields: jax.Array, *, kernels: Kernels) -> Samples:
+def score(params: Params, hidden: jax.Array, fields: jax.Array, *, backend: Backend) -> Samples:
     def run(_: None, indices: jax.Array, rows: jax.Array, tokens: jax.Array, temperatures: jax.Array) -> Any:
-        logits = decoder.logits(params, hidden[rows], kernels)
-        found = sampler.logprobs(logits / lax.bitcast_convert_type(temperatures, jnp.float32)[:, None], tokens)
-        return None, found.replace(token=jnp.where(jnp.isfinite(logits).all(-1), tokens, NOT_FINITE))
+        logits = decoder.logits(params, hidden[rows], backend, live_rows(rows))
+        found = sampler.logprobs(logits / lax.bitcast_convert_type(temperatures, jnp.float32)[:, None], tokens, backend)
+        return None, found.replace(token=jnp.where(backend.all_finite(logits), tokens, NOT_FINITE))
 
-    return _in_groups(rows_scored_at_once(kernels), fields, None, run)[1]
+    return _in_groups(backend.head_rows[1], fields, None, run)[1]
 
 
 def pack_decode(rows: list[Row], size: int) -> np.ndarray:
@@ -156,7 +153,7 @@ def decode(
     banned: jax.Array,
     probe: Probe | None,
     *,
-    kernels: Kernels,
+    backend: Backend,
     most_steps: int,
 ) -> tuple[Cache, SamplerState, tuple[Samples, list[jax.Array]]]:
     """Runs each row for its number of steps, or until it stops. Samples and records lead with [most_steps, rows]."""
@@ -171,8 +168,9 @@ def decode(
         positions, running = starts + step, live(step, state)
         pages = jnp.where(positions // cache.block_size == starts // cache.block_size, first_pages, last_pages)
         batch = Batch(state.last_token[slots], positions, running, pages, (slots != NO_SLOT).sum(dtype=jnp.int32))
-        cache, hidden, recorded = decoder.step(params, cache, batch, kernels, probe)
-        state, samples = sampler.sample(state, decoder.logits(params, hidden, kernels), running, positions + 1, banned)
+        cache, hidden, recorded = decoder.step(params, cache, batch, backend, probe)
+        logits = decoder.logits(params, hidden, backend, live_rows(running))
+        state, samples = sampler.sample(state, logits, running, positions + 1, banned, backend)
         return (
             step + 1,
             cache,

@@ -1,5 +1,7 @@
 """An engine's weights over its life: replacing them, putting them away, and giving all memory back."""
 
+import dataclasses
+import weakref
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ from ..checkpoints.trees import WeightTree
 from ..model.config import ModelConfig
 from ..model.errors import HeadraceError, OptionError, brief
 from ..model.weights.formats import WeightFormat, build_parts
-from ..model.weights.params import Params
+from ..model.weights.params import Params, plain
 from .loop import Loop, out_of_memory_explained, uninterrupted
 
 _CLOSED = "this LLM is closed; make a new one"
@@ -24,8 +26,21 @@ class Residence:
         self._spread = loop.runner.programs.spread
         self._stowed: Any = None  # the weights on the host, and where they were
         self._asleep = False
+        self._lay_out = loop.runner.programs.backend.lay_out
+        self._shown: weakref.ref[Params] | None = None
 
     def params(self) -> Params:
+        """In the plain layout. Where that takes a copy, it lasts for as long as a caller keeps it."""
+        with self._loop.lock:
+            held = self.held()
+            shown = self._shown() if self._shown else None
+            if shown is None:
+                shown = plain(held)
+                self._shown = weakref.ref(shown)
+            return shown
+
+    def held(self) -> Params:
+        """In the back end's layout."""
         with self._loop.lock:
             self._loop.check_available()
             if self._spread.mesh:
@@ -38,10 +53,15 @@ class Residence:
             self._refuse_closed()
             weights = WeightTree(tree, self._config)
             self._loop.empty_cache()  # its contents are out of date, and its room holds the new weights beside the old
-            params = self._spread.join(
-                build_parts(self._config, self.form, weights.fetcher(self.form), self._runner.places)
-            )
+            form = self.form
+            if form.narrow and not weights.fits_bfloat16(form):
+                form = dataclasses.replace(form, narrow=False)  # for good, so that later swaps compile nothing
+            trees = build_parts(self._config, form, weights.fetcher(form), self._runner.places, self._lay_out)
+            params = self._spread.join(trees)
             with uninterrupted():
+                if form != self.form:
+                    self.form = form
+                    self._runner.reprogram(shapes=self._spread.shapes_on_each(params))
                 self._runner.params, self._stowed = params, None
                 self._settle()
 
@@ -81,4 +101,5 @@ class Residence:
             raise HeadraceError(_CLOSED)
 
     def _settle(self) -> None:
+        self._shown = None
         self._loop.unavailable = _ASLEEP if self._asleep else _NO_WEIGHTS if self._runner.params is None else None

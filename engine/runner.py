@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ..model.backend import Backend
 from ..model.cache import Cache
 from ..model.decoder import Probe
 from ..model.weights.params import Params
@@ -43,9 +44,16 @@ class Runner:
         self.places = self._spread.places
         self._device = self.places[0][0]
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
+        self.compiles = 0
         self._zeros: dict[tuple[Any, ...], jax.Array] = {}
         self._memory: tuple[Cache, SamplerState] | None = None
         self._allocated()
+
+    def reprogram(self, shapes: Any = None, backend: Backend | None = None) -> None:
+        """Drops the programs, for weights of other shapes or another back end. They compile anew when needed."""
+        old = self.programs
+        self.programs = Programs(shapes or old.params, old.limits, old.max_len, backend or old.backend, old.spread)
+        self.compiled.clear()
 
     def drop_memory(self) -> None:
         """Frees the cache, which is made anew when next needed. After a failed call its arrays may be gone anyway."""
@@ -95,6 +103,7 @@ class Runner:
                 futures = {shape: pool.submit(self.programs.lower(shape, sharding).compile) for shape in missing}
                 for shape, future in futures.items():
                     self.compiled[shape] = future.result()
+                    self.compiles += 1
                     bar.update(1)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

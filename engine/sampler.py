@@ -13,6 +13,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
+from ..model.backend import Backend
 from ..model.cache import NO_SLOT, read, write
 from .options import MAX_LOGPROBS, MAX_STOPS
 from .truncation import top_tokens, truncate
@@ -106,10 +107,10 @@ def admit(state: SamplerState, slot: jax.Array, settings: jax.Array, seen: jax.A
     )
 
 
-@jax.jit  # traced once for each number of rows, whichever programs it is part of
+@functools.partial(jax.jit, static_argnames="backend")  # traced once for each number of rows
 @jax.named_scope("sample")
 def sample(
-    state: SamplerState, logits: jax.Array, slots: jax.Array, positions: jax.Array, banned: jax.Array
+    state: SamplerState, logits: jax.Array, slots: jax.Array, positions: jax.Array, banned: jax.Array, backend: Backend
 ) -> tuple[SamplerState, Samples]:
     """logits: float32 [rows, vocab]. slots, positions: [rows], the positions being those of the new tokens.
 
@@ -134,25 +135,26 @@ def sample(
 
     def sharpen(scores: jax.Array) -> jax.Array:
         scaled = (scores - scores.max(-1, keepdims=True)) / temperature
-        cut = functools.partial(truncate, live=live & random, top_k=s.top_k, top_p=s.top_p, min_p=s.min_p)
+        cut = functools.partial(
+            truncate, live=live & random, top_k=s.top_k, top_p=s.top_p, min_p=s.min_p, backend=backend
+        )
         return jnp.where(random[:, None], stage(random & truncated, cut, scaled), scores)
 
     def draw(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
         scores = sharpen(scores)
         noise = jnp.where(random[:, None], _gumbel(s.key, positions, scores.shape[-1]), 0)
-        return scores, (scores + noise).argmax(-1)
+        return scores, backend.argmax(scores + noise)
 
     def report(_: Samples) -> Samples:
         mode = s.logprobs[:, None]
-        return logprobs(jnp.where(mode == 3, scores, logits / jnp.where(mode == 2, temperature, 1)), token)
+        return logprobs(jnp.where(mode == 3, scores, logits / jnp.where(mode == 2, temperature, 1)), token, backend)
 
     adjusted = s.penalised() | early | (s.biased > 0) | banned.any(-1)
     scores = stage(adjusted, adjust, jnp.where(state.allowed, logits, -jnp.inf))
-    scores, token = lax.cond((random & live).any(), draw, lambda scores: (scores, scores.argmax(-1)), scores)
-    token = token.astype(jnp.int32)
+    scores, token = lax.cond((random & live).any(), draw, lambda scores: (scores, backend.argmax(scores)), scores)
     samples = stage(s.logprobs > 0, report, Samples.empty(len(slots)))
 
-    finite = jnp.isfinite(logits).all(-1)
+    finite = backend.all_finite(logits)
     state = state.replace(
         last_token=write(state.last_token, slots, token),
         stopped=write(state.stopped, slots, ~finite | (token[:, None] == s.stop_ids).any(-1)),
@@ -178,9 +180,9 @@ def _gumbel(keys: jax.Array, positions: jax.Array, size: int) -> jax.Array:
     return jax.vmap(row)(keys, positions)
 
 
-def logprobs(logits: jax.Array, token: jax.Array) -> Samples:
+def logprobs(logits: jax.Array, token: jax.Array, backend: Backend) -> Samples:
     """logits: [rows, vocab]. token: [rows]."""
-    total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    total = backend.logsumexp(logits)[:, None]
     chosen = jnp.take_along_axis(logits, token[:, None], axis=-1)
     values, ids = top_tokens(logits, MAX_LOGPROBS)
     rank = (logits > chosen).sum(-1, dtype=jnp.int32) + 1

@@ -72,6 +72,10 @@ class Spread:
 
         return jax.tree.map(whole, *trees)
 
+    def shapes_on_each(self, tree: Any) -> Any:
+        """What one device sees of a joined tree."""
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((len(a) // self.parts, *a.shape[1:]), a.dtype), tree)
+
     def abstract(self, tree: Any, spec: Any, sharding: Any = None) -> Any:
         """The shapes of a program's argument, from those that one device sees."""
         sharding = jax.NamedSharding(self.mesh, spec) if self.mesh else sharding

@@ -5,14 +5,14 @@ import logging
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..checkpoints.tensors import Tensors
 from ..checkpoints.weights import random_fetcher
-from ..model.backends.select import select_kernels
-from ..model.weights.formats import abstract_params, build_parts
+from ..model.backend import Backend
+from ..model.errors import NotEnoughMemoryError
+from ..model.weights.formats import WeightFormat, build_parts
 from ..model.weights.params import Spec, specs
 from . import device
 from .capacity import Capacity, choose_format, context_limit, plan_capacity
@@ -50,24 +50,33 @@ def _start(frontend: Frontend, spread: Spread) -> Engine:
     tensors = None if options.random_weights else Tensors(checkpoint)
     config = tensors.config if tensors else config
     form = choose_format(config, options, gpu, memory, tensors.packings if tensors else {}, spread.parts)
-    with jax.default_device(target):
-        kernels = select_kernels(options.kernels, target, config, form, device.verdict_folder())
-    kernels = dataclasses.replace(kernels, split=bool(spread.mesh))
+    backend = device.choose_backend(options, [each for each, _ in places], config, form)
+    backend = dataclasses.replace(backend, split=bool(spread.mesh))
+    if backend.widens_weights and options.dtype == "auto" and form.dtype == jnp.float32:
+        form = dataclasses.replace(form, narrow=tensors is None or tensors.all_bfloat16)
     defaults = device.GPU_DEFAULTS if gpu else device.CPU_DEFAULTS
-    capacity = plan_capacity(config, form, kernels, options, defaults, memory, spread.parts)
+    try:
+        capacity = plan_capacity(config, form, backend, options, defaults, memory, spread.parts)
+    except NotEnoughMemoryError:
+        if options.dtype != "auto" or backend.cache_dtype(form.dtype) == form.dtype:
+            raise
+        # Beside weights that are too large for float32, a float32 cache may be too.
+        backend = backend.with_settings(bfloat16=True)
+        capacity = plan_capacity(config, form, backend, options, defaults, memory, spread.parts)
     log.info(
         "%s%s on %s%s with %s: %s",
         "int4 and " if form.any_int4 else "",
-        jnp.dtype(form.dtype).name,
+        _precision(form, backend),
         f"each of {len(places)} x " if places[1:] else "",
         target.device_kind,
-        f"Pallas kernels ({', '.join(sorted(kernels.pallas))})" if kernels.pallas else "XLA kernels",
+        backend,
         capacity,
     )
 
     allowed = np.zeros(config.vocab_size, bool)
     allowed[[token for token in frontend.tokenizer.known_ids if token < config.vocab_size]] = True
-    fetch = tensors.fetcher(form) if tensors else random_fetcher(config, form)
+    as_stored = dataclasses.replace(form, dtype=jnp.bfloat16) if form.narrow else form
+    fetch = tensors.fetcher(as_stored) if tensors else random_fetcher(config, as_stored)
     total = sum(math.prod(spec.shape) for spec in specs(config, form.own_head))
     with out_of_memory_explained():
         with Progress("Loading", total, "weight", keep=False) as bar:
@@ -76,8 +85,14 @@ def _start(frontend: Frontend, spread: Spread) -> Engine:
                 bar.update(math.prod(spec.shape))
                 return fetch(spec)
 
-            params = spread.join(build_parts(config, form, counted, places))
-        shapes = abstract_params(config, form, spread.parts) if spread.mesh else params
-        runner = Runner(params, Programs(shapes, capacity.limits, capacity.max_len, kernels, spread), allowed)
+            params = spread.join(build_parts(config, form, counted, places, backend.lay_out))
+        shapes = spread.shapes_on_each(params)
+        runner = Runner(params, Programs(shapes, capacity.limits, capacity.max_len, backend, spread), allowed)
     loop = Loop(frontend, runner, options.seed)
     return Engine(loop, capacity, Residence(loop, config, form))
+
+
+def _precision(form: WeightFormat, backend: Backend) -> str:
+    weights = "bfloat16" if form.narrow else jnp.dtype(form.dtype).name
+    cache = jnp.dtype(backend.cache_dtype(form.dtype)).name
+    return weights if weights == cache else f"{weights} weights in {cache}"

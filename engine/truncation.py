@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..model.backend import Backend
+
 CANDIDATES = 64
 _RUN = 64
 
@@ -23,13 +25,15 @@ def top_tokens(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     return values, jnp.take_along_axis(best_runs, places // _RUN, axis=1) * _RUN + places % _RUN
 
 
-def truncate(scores: jax.Array, live: jax.Array, top_k: jax.Array, top_p: jax.Array, min_p: jax.Array) -> jax.Array:
+def truncate(
+    scores: jax.Array, live: jax.Array, top_k: jax.Array, top_p: jax.Array, min_p: jax.Array, backend: Backend
+) -> jax.Array:
     """scores: [rows, vocab], with a maximum of 0 in each row. The rest: [rows]. Dropped tokens become -inf."""
     best, _ = top_tokens(scores, CANDIDATES)
 
     def widen(rows: jax.Array, found: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
         """Replaces `found` in the rows whose threshold lies beyond the candidates."""
-        search = lambda: jnp.where(rows, _bisect(scores, weights, target), found)  # noqa: E731
+        search = lambda: jnp.where(rows, _bisect(scores, weights, target, backend), found)  # noqa: E731
         return lax.cond((rows & live).any(), search, lambda: found)
 
     kth = jnp.take_along_axis(best, jnp.clip(top_k, 1, CANDIDATES)[:, None] - 1, axis=1)[:, 0]
@@ -39,21 +43,22 @@ def truncate(scores: jax.Array, live: jax.Array, top_k: jax.Array, top_p: jax.Ar
     def mass(values: jax.Array) -> jax.Array:
         return jnp.where(values >= floor, jnp.exp(values), 0)
 
-    target = top_p * mass(scores).sum(-1)
-    reached = jnp.cumsum(mass(best), axis=-1) >= target[:, None]
+    target = top_p * backend.sum(mass(scores))
+    reached = backend.cumsum(mass(best)) >= target[:, None]
     edge = jnp.where(reached & (top_p < 1)[:, None], best, -jnp.inf).max(-1)
     edge = widen((top_p < 1) & ~reached.any(-1), edge, mass(scores), target)
     return jnp.where(scores >= jnp.maximum(floor, edge[:, None]), scores, -jnp.inf)
 
 
-def _bisect(scores: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
+def _bisect(scores: jax.Array, weights: jax.Array, target: jax.Array, backend: Backend) -> jax.Array:
     """The highest threshold at which the weights of the scores that reach it sum to `target`."""
     # Scores are at most 0, so their depths below 0 are ordered as the depths' bit patterns are.
     depths = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
 
     def settle_bit(i: jax.Array, depth: jax.Array) -> jax.Array:
         trial = depth | jnp.int32(1) << (30 - i).astype(jnp.int32)
-        return jnp.where(jnp.where(depths < trial[:, None], weights, 0).sum(-1) < target, trial, depth)
+        above = backend.sum(jnp.where(depths < trial[:, None], weights, 0))
+        return jnp.where(above < target, trial, depth)
 
     depth = lax.fori_loop(0, 31, settle_bit, jnp.zeros(len(scores), jnp.int32))
     infinity = 0x7F800000

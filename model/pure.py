@@ -8,9 +8,9 @@ from flax import struct
 
 from . import cache as paged
 from . import decoder
+from .backends.xla import for_default_device
 from .cache import NO_SLOT, Batch, Blocks
 from .errors import RequestError
-from .kernels import Kernels
 from .weights.params import Params
 
 
@@ -22,12 +22,8 @@ class Cache(struct.PyTreeNode):
     max_len: int = struct.field(pytree_node=False)
 
 
-def _kernels() -> Kernels:
-    return Kernels(gpu=jax.default_backend() != "cpu")
-
-
 def _block_size() -> int:
-    return 64 if _kernels().gpu else 16
+    return 64 if for_default_device().gpu else 16
 
 
 def make_cache(params: Params, batch_size: int, max_len: int) -> Cache:
@@ -37,7 +33,7 @@ def make_cache(params: Params, batch_size: int, max_len: int) -> Cache:
         raise RequestError(f"batch_size must be at least 1, not {batch_size}")
     sizes = {"slots": batch_size, "block_size": _block_size(), "max_len": max_len}
     pages = batch_size * -(-max_len // _block_size())
-    pools = paged.make_cache(params.config, params.dtype, pages=pages, **sizes, on_cpu=not _kernels().gpu)
+    pools = paged.make_cache(params.config, params.dtype, pages=pages, **sizes, on_cpu=not for_default_device().gpu)
     return Cache(pools, jnp.zeros(batch_size, jnp.int32), max_len)
 
 
@@ -86,7 +82,7 @@ def _step(
         decodes=jnp.int32(count if blocks is None else 0),
         blocks=blocks,
     )
-    pools, hidden, _ = decoder.step(params, pools, batch, _kernels())
+    pools, hidden, _ = decoder.step(params, pools, batch, for_default_device())
     hidden = jnp.where(fits[..., None], hidden.reshape(count, width, -1), jnp.nan)
     return Cache(pools, ends, cache.max_len), hidden
 
@@ -94,7 +90,7 @@ def _step(
 def logits(params: Params, hidden: jax.Array) -> jax.Array:
     """hidden: [..., hidden]. Returns float32 [..., vocab]."""
     rows = hidden.reshape(-1, hidden.shape[-1]).astype(params.dtype)
-    return decoder.logits(params, rows, _kernels()).reshape(*hidden.shape[:-1], -1)
+    return decoder.logits(params, rows, for_default_device()).reshape(*hidden.shape[:-1], -1)
 
 
 def forward(params: Params, tokens: Any, *, remat: bool = False) -> jax.Array:
@@ -107,7 +103,7 @@ def forward(params: Params, tokens: Any, *, remat: bool = False) -> jax.Array:
     _check_length(params, tokens.shape[-1])
 
     def one(ids: jax.Array) -> jax.Array:
-        hidden = decoder.forward(params, ids, _kernels(), _block_size(), remat)
+        hidden = decoder.forward(params, ids, for_default_device(), _block_size(), remat)
         return jnp.where(((ids >= 0) & (ids < params.config.vocab_size)).all(), hidden, jnp.nan)
 
     hidden = jax.vmap(one)(tokens.reshape(-1, tokens.shape[-1]))

@@ -56,3 +56,29 @@ assert not xla_bridge.backends_are_initialized()
 assert "model" not in flags.FLAGS and not {"torch", "transformers"} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+MODEL_ORDER = [
+    ["errors", "sources", "sealed"],
+    ["config"],
+    ["cache", "weights"],
+    ["backend"],
+    ["context"],
+    ["kernels"],
+    ["layers"],
+    ["decoder"],
+    ["backends"],
+    ["pure"],
+    ["__init__"],
+]
+
+
+def test_imports_run_one_way_inside_the_model():
+    rank = {name: i for i, names in enumerate(MODEL_ORDER) for name in names}
+    for path in (ROOT / "model").rglob("*.py"):
+        parts = path.relative_to(ROOT / "model").with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                for name in [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]:
+                    for_types_only = (parts[0], name) == ("backend", "context")
+                    assert rank[name] < rank[parts[0]] or name == parts[0] or for_types_only, (path, name)

@@ -41,6 +41,7 @@ _ENGINE_IDENTITY = {
     "max_model_len",
     "random_weights",
 }
+_ROUNDING = {"int8_head", "int8_activations"}  # these too, but one that is unset follows the job
 _NOT_IDENTITY = {"input_format", "encoding", "ordered", "overwrite", "retry_failed"}
 _ERRORS_SHOWN = 10
 _LINES_A_TURN = 1024  # the most that are read between two steps
@@ -144,6 +145,8 @@ class Job:
                 summary = self.summary
                 summary.resumed, summary.failed = len(store.finished), store.failed
                 summary.succeeded = summary.resumed - summary.failed
+                if open_engine is None:  # the engine is this job's own, and has yet to start
+                    self._frontend.options = self._frontend.options.clone(**store.turned_off)
                 lines = self._unfinished(store)
                 if (first := next(lines, None)) is None:
                     store.begin()
@@ -162,7 +165,8 @@ class Job:
     def _work(self, lines: Iterator[Line], store: Stream, open_engine: Callable[[], Loop] | None) -> None:
         loop = open_engine() if open_engine else startup.start(self._frontend).loop
         store.begin()
-        self._generate(loop, lines, store)
+        with loop.with_settings(store.turned_off):
+            self._generate(loop, lines, store)
 
     def _open(self, output: str) -> Stream:
         options = self._options
@@ -177,7 +181,10 @@ class Job:
                 raise BatchError(f"{output} is the input too; choose another output")
         if output.lower().endswith((".gz", ".csv", ".tsv", ".parquet", ".xlsx")):
             raise BatchError(f"results are written as plain JSON lines, which {output} would not be; name it .jsonl")
-        return Store(output, self._identity(), overwrite=options.overwrite, retry_failed=options.retry_failed)
+        rounding = self._frontend.options.model_dump(include=_ROUNDING)
+        return Store(
+            output, self._identity(), overwrite=options.overwrite, retry_failed=options.retry_failed, rounding=rounding
+        )
 
     def _identity(self) -> dict[str, Any]:
         """Settings at their defaults are left out, so that a later release can add settings and still resume."""

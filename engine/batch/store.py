@@ -53,6 +53,7 @@ class Stream:
 
     def __init__(self, path: str) -> None:
         self.path, self.finished, self.failed = path, dict[int, int](), 0
+        self.turned_off: dict[str, bool] = {}  # engine options that must be False, for the job to go on as it began
         self._descriptor = self._open()
 
     def _open(self) -> int:
@@ -79,7 +80,17 @@ class Store(Stream):
     `finished` has the input's digest for each line that has a result, and `failed` counts those that are errors.
     """
 
-    def __init__(self, path: str, identity: Mapping[str, Any], *, overwrite: bool, retry_failed: bool) -> None:
+    def __init__(
+        self,
+        path: str,
+        identity: Mapping[str, Any],
+        *,
+        overwrite: bool,
+        retry_failed: bool,
+        rounding: Mapping[str, bool | None] | None = None,
+    ) -> None:
+        """`rounding` has the engine's options that let it round to 8 bits."""
+        self._rounding = dict(rounding or {})
         self._file = Path(os.path.realpath(path))
         self._state = self._file.with_name(self._file.name + ".state")
         self._created = not self._file.exists()
@@ -123,6 +134,7 @@ class Store(Stream):
             state = json.loads(self._state.read_bytes())
             version = state["format_version"]
             earlier = dict(state["job"]) if version == FORMAT_VERSION else {}
+            rounding = dict(state.get("rounding", {})) if version == FORMAT_VERSION else {}
         except FileNotFoundError:
             raise BatchError(
                 f"{self.path} exists, and has no {self._state.name} to resume from; {_START_AGAIN}"
@@ -131,8 +143,14 @@ class Store(Stream):
             raise BatchError(f"{self._state} is damaged; {_START_AGAIN}") from None
         if version != FORMAT_VERSION:
             raise BatchError(f"{self._state} has format version {brief(version)}; upgrade headrace to resume this job")
-        for key in sorted(earlier.keys() | self._identity.keys()):
-            if (was := earlier.get(key)) != (now := self._identity.get(key)):
+        wanted = dict(self._identity)
+        for name, now in self._rounding.items():
+            earlier[name] = rounding.get(name, False)  # release 0.1.0 never rounded, and doesn't say so
+            if now is None and earlier[name] is False:
+                self.turned_off[name] = now = False
+            wanted[name] = now
+        for key in sorted(earlier.keys() | wanted.keys()):
+            if (was := earlier.get(key)) != (now := wanted.get(key)):
                 was, now = ("unset" if value is None else brief(value) for value in (was, now))
                 raise BatchError(
                     f"can't resume {self.path}: {key} was {was} and is now {now}; restore it, or {_START_AGAIN}"
@@ -178,7 +196,8 @@ class Store(Stream):
             os.fsync(self._descriptor)  # old results are gone before new settings stand beside them
         if not self._resuming:
             with self._replacing(self._state) as descriptor, open(descriptor, "w") as file:
-                json.dump({"format_version": FORMAT_VERSION, "job": self._identity}, file, indent=1)
+                state = {"format_version": FORMAT_VERSION, "job": self._identity, "rounding": self._rounding}
+                json.dump(state, file, indent=1)
                 file.flush()
                 os.fsync(descriptor)
         self._created = False

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..backend import Backend
 from ..cache import NO_SLOT, Batch, Blocks, RecurrentState
 from ..config import ModelConfig
 from ..context import Context
-from ..kernels import Kernels
-from ..kernels.xla import attention, deltanet, linear, norm
+from ..layers.linear import matmul
 from ..weights import int4
 from ..weights.params import describe
 
@@ -33,60 +33,60 @@ def example_batch(prompts: bool = True) -> tuple[Batch, np.ndarray]:
     return Batch(rows[0], rows[1], rows[2], rows[3], three, Blocks(three, *fields) if prompts else None), table
 
 
-def _normal(*shape: int, dtype: Any = np.float32) -> Any:
+def normal(*shape: int, dtype: Any = np.float32) -> Any:
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
 
-def products(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:
+def products(config: ModelConfig, backend: Backend) -> list[jax.Array]:
     @jax.jit
     def run(weight: jax.Array, few: jax.Array, some: jax.Array, many: jax.Array) -> list[jax.Array]:
         coarse, fine = int4.quantize(weight[:128], 128), int4.quantize(weight[:64], 32)
-        gated = linear.swiglu(few, int4.quantize(weight, 64), kernels)[: len(few)]
-        return [linear.matmul(some, coarse, kernels), linear.matmul(many, fine, kernels), gated]
+        gated = backend.swiglu(few, int4.quantize(weight, 64))[: len(few)]
+        return [matmul(some, coarse, backend), matmul(many, fine, backend), gated]
 
-    return run(*(_normal(rows, 2560, dtype=_ACTIVATIONS) for rows in (192, 3, 16, 136)))
+    return run(*(normal(rows, 2560, dtype=_ACTIVATIONS) for rows in (192, 3, 16, 136)))
 
 
-def add_norm(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:
-    inputs = (_normal(*shape, config.hidden_size) for shape in ((3,), (2, 8), ()))
-    x, normed = jax.jit(norm.add_norm, static_argnums=(3, 4, 5))(*inputs, _ACTIVATIONS, config, kernels)
+def add_norm(config: ModelConfig, backend: Backend) -> list[jax.Array]:
+    inputs = (normal(*shape, config.hidden_size) for shape in ((3,), (2, 8), ()))
+    x, normed = jax.jit(backend.add_norm, static_argnums=(3, 4))(*inputs, _ACTIVATIONS, config)
     return [x, normed[:3]]
 
 
-def attention_steps(config: ModelConfig, kernels: Kernels) -> list[jax.Array]:
+def attention_steps(config: ModelConfig, backend: Backend) -> list[jax.Array]:
     a = config.attention
     a = dataclasses.replace(a, heads=2 * a.heads // a.kv_heads, kv_heads=2)
     config = dataclasses.replace(config, mixers=("attention",), attention=a)
-    pool, results = _normal(12, 64, 2, 2, a.head_dim, dtype=_ACTIVATIONS), []
+    pool, results = normal(12, 64, 2, 2, a.head_dim, dtype=_ACTIVATIONS), []
     for prompts in (False, True):
-        after, out = _mix(attention.mix, config, pool, a.query_width + 2 * a.kv_width, prompts, kernels)
+        after, out = _mix(backend.attention, config, pool, a.query_width + 2 * a.kv_width, prompts, backend)
         results += [after[6, 4], after[1, 63], out[:3], *[out[3:]] * prompts]
     return results
 
 
-def deltanet_step(config: ModelConfig, kernels: Kernels, prompts: bool) -> list[jax.Array]:
+def deltanet_step(config: ModelConfig, backend: Backend, prompts: bool) -> list[jax.Array]:
     assert config.deltanet is not None
     d = config.deltanet
     d = dataclasses.replace(d, key_heads=2, value_heads=2 * d.value_heads // d.key_heads)
     config = dataclasses.replace(config, mixers=("deltanet",), deltanet=d)
-    window = _normal(5, d.conv_taps - 1, d.conv_width, dtype=_ACTIVATIONS)
-    pool = RecurrentState(_normal(5, d.value_heads, d.value_dim, d.key_dim), window)
-    return jax.tree.leaves(_mix(deltanet.mix, config, pool, d.conv_width + d.value_width, prompts, kernels))
+    window = normal(5, d.conv_taps - 1, d.conv_width, dtype=_ACTIVATIONS)
+    pool = RecurrentState(normal(5, d.value_heads, d.value_dim, d.key_dim), window)
+    return jax.tree.leaves(_mix(backend.deltanet, config, pool, d.conv_width + d.value_width, prompts, backend))
 
 
 def _mix(
-    mix: Any, config: ModelConfig, pool: Any, width: int, prompts: bool, kernels: Kernels
+    mix: Any, config: ModelConfig, pool: Any, width: int, prompts: bool, backend: Backend
 ) -> tuple[Any, jax.Array]:
     def weights(spec: Any) -> Any:
         if spec.kind == "projection":
             return None
-        return _normal(*spec.shape) / 2 if spec.kind == "vector" else (_normal(*spec.shape) / 64).astype(_ACTIVATIONS)
+        return normal(*spec.shape) / 2 if spec.kind == "vector" else (normal(*spec.shape) / 64).astype(_ACTIVATIONS)
 
     @jax.jit
     def run(batch: Batch, table: jax.Array, *inputs: Any) -> tuple[Any, jax.Array]:
-        after, out = mix(*inputs, Context.of_batch(config, batch, table, kernels, 64))
+        after, out = mix(*inputs, Context.of_batch(config, batch, table, backend, 64))
         return after, out[: len(batch.slots)]
 
     batch, table = example_batch(prompts)
     rows, p = len(batch.slots), jax.tree.map(weights, describe(config).layers[0].mixer)
-    return run(batch, table, p, pool, _normal(2, rows, width), _normal(rows, config.hidden_size, dtype=_ACTIVATIONS))
+    return run(batch, table, p, pool, normal(2, rows, width), normal(rows, config.hidden_size, dtype=_ACTIVATIONS))

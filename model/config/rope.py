@@ -1,14 +1,11 @@
-"""Rotary position embeddings: the frequencies of each kind of scaling, and the rotation."""
+"""Rotary position embeddings: the frequencies of each kind of scaling."""
 
 import math
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from ..errors import CheckpointError
-from .config import AttentionConfig
 
 
 class RopeSettings(BaseModel, allow_inf_nan=False):
@@ -75,16 +72,3 @@ def _yarn_scale(rope: RopeSettings) -> float:
     if rope.mscale and rope.mscale_all_dim:
         return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
     return 1 + growth
-
-
-def rotation(config: AttentionConfig, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """positions: [tokens]. Returns the cosines and sines, each [tokens, 1, pairs]."""
-    angles = positions[:, None, None].astype(jnp.float32) * np.asarray(config.frequencies, np.float32)
-    return jnp.cos(angles) * config.rope_scale, jnp.sin(angles) * config.rope_scale
-
-
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """x: [tokens, heads, dim]. Dimension i pairs with i + pairs, and those past 2 * pairs stay as they are."""
-    pairs = cos.shape[-1]
-    a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)

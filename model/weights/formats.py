@@ -14,7 +14,7 @@ from ..config import ModelConfig
 from ..errors import OptionError, brief
 from . import int4, parallel
 from .int4 import Int4Weight, Rounded, Stack, Weight
-from .params import HEAD, Params, Spec, describe, specs
+from .params import EMBEDDING, HEAD, Params, Spec, describe, specs
 
 PREFIX = re.compile(r"^(model\.language_model|language_model\.model|language_model|model)\.")  # of tensors' names
 
@@ -32,6 +32,7 @@ class WeightFormat:
     int4_head: bool = False
     keep_dense: tuple[str, ...] = ()  # runs of a module name's dotted parts, with wildcards
     stored: Mapping[str, Packing] = field(default_factory=dict)  # the tensors that come packed, by name
+    narrow: bool = False  # bfloat16 holds every dense matrix exactly, so a back end may keep them in it
 
     @property
     def any_int4(self) -> bool:
@@ -41,6 +42,9 @@ class WeightFormat:
     def own_head(self) -> bool:
         """A tied head in int4 is an array of its own, so that the input embedding keeps its precision."""
         return self.int4_head or HEAD in self.stored
+
+    def keeps_dense(self, name: str) -> bool:
+        return any(_matches(name, pattern) for pattern in self.keep_dense)
 
     def dtype_of(self, spec: Spec) -> Any:
         return jnp.float32 if spec.kind == "vector" else self.dtype
@@ -57,7 +61,7 @@ class WeightFormat:
         if piece.name in self.stored:
             return self.stored[piece.name]
         wanted = self.int4_head if piece.kind == "head" else self.int4
-        if not wanted or any(_matches(piece.name, pattern) for pattern in self.keep_dense):
+        if not wanted or self.keeps_dense(piece.name):
             return None
         inputs = piece.shape[1]
         fitting = [size for size in int4.GROUP_SIZES if inputs % size == 0]
@@ -83,6 +87,12 @@ class WeightFormat:
                 )
 
 
+def exact_in_bfloat16(array: np.ndarray) -> bool:
+    if array.dtype != np.float32:
+        return array.dtype == jnp.bfloat16
+    return not (np.ascontiguousarray(array).view(np.uint32) & 0xFFFF).any()
+
+
 def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{PREFIX.sub('', pattern).strip('.')}.*")
 
@@ -90,6 +100,7 @@ def _matches(name: str, pattern: str) -> bool:
 Value = np.ndarray | jax.Array | Rounded | Int4Weight
 Fetch = Callable[[Spec], Value]  # gives a whole array: packed as the format says, or dense
 Places = Sequence[tuple[Any, int]]  # each device, and which of the model's parts it holds
+LayOut = Callable[[Any, WeightFormat, bool], Any]  # `Backend.lay_out`
 
 
 def check_split(config: ModelConfig, form: WeightFormat, n: int) -> None:
@@ -114,18 +125,23 @@ def check_split(config: ModelConfig, form: WeightFormat, n: int) -> None:
         )
 
 
-def build_parts(config: ModelConfig, form: WeightFormat, fetch: Fetch, places: Places) -> list[Params]:
+def build_parts(
+    config: ModelConfig, form: WeightFormat, fetch: Fetch, places: Places, lay_out: LayOut | None = None
+) -> list[Params]:
     """Builds each device's tree, one array at a time. A device is sent only what it keeps."""
     n = max(index for _, index in places) + 1
+    head = HEAD if form.own_head or not config.tied_head else EMBEDDING
 
-    def place(spec: Spec, value: Value, device: Any, index: int) -> jax.Array | Int4Weight:
+    def place(spec: Spec, value: Value, device: Any, index: int) -> Any:
         packing, dtype = form.packing_of(spec), form.dtype_of(spec)
         weight = jax.device_put(value if n == 1 else _cut(value, spec, config, n, index), device)
         if isinstance(weight, Rounded):
             weight = int4.pack(*weight._replace(scales=weight.scales.astype(dtype)))
         elif packing and not isinstance(weight, Int4Weight):
             order = jax.device_put(np.arange(spec.shape[1], dtype=np.int32), device) if packing.order else None
-            weight = int4.quantize(weight, packing.group).replace(order=order)
+            weight = int4.quantize(weight.astype(dtype), packing.group).replace(order=order)
+        if lay_out and spec.kind != "vector":
+            weight = lay_out(weight, form, spec.name == head)
         # Waiting lets go of this array's unpacked and host copies before the next is read.
         return weight if isinstance(jax.tree.leaves(weight)[0], jax.core.Tracer) else jax.block_until_ready(weight)
 
@@ -156,10 +172,10 @@ def _cut(value: Value, spec: Spec, config: ModelConfig, n: int, index: int) -> V
     return value.select(cut) if isinstance(value, Rounded) else cut(value)
 
 
-def abstract_params(config: ModelConfig, form: WeightFormat, n: int = 1) -> Params:
+def abstract_params(config: ModelConfig, form: WeightFormat, n: int = 1, lay_out: LayOut | None = None) -> Params:
     """The shapes on each of n devices."""
 
     def zeros(spec: Spec) -> jax.Array:
         return jnp.zeros(spec.shape, form.dtype_of(spec))
 
-    return jax.eval_shape(lambda: build_parts(config, form, zeros, [(None, n - 1)])[0])
+    return jax.eval_shape(lambda: build_parts(config, form, zeros, [(None, n - 1)], lay_out)[0])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 GROUP_SIZES = (128, 64, 32)
@@ -74,6 +75,15 @@ def unpack(weight: Int4Weight) -> Rounded:
     )
 
 
+def unpack_on_host(packed: np.ndarray) -> np.ndarray:
+    """Some rows of `Int4Weight.packed` as uint8 [rows, padded in]."""
+    words = packed.reshape(len(packed), -1, QUARTER)
+    q = np.empty((*words.shape[:2], 4, QUARTER), np.uint8)
+    for j in range(4):
+        q[:, :, j] = words >> 4 * j & 15
+    return q.reshape(len(q), -1)
+
+
 def _nibbles(weight: Int4Weight) -> jax.Array:
     """uint16 [padded out, groups, group]."""
     rows, shifts = len(weight.packed), jnp.arange(0, 16, 4, dtype=jnp.uint16)[:, None]
@@ -101,10 +111,21 @@ def dequantize(weight: Int4Weight) -> jax.Array:
     return dense if weight.order is None else dense[:, jnp.argsort(weight.order)]
 
 
+class LaidOut(struct.PyTreeNode):
+    """A dense or int4 matrix in a layout that is one back end's own. Only an engine holds these."""
+
+    shape: tuple[int, int] = struct.field(pytree_node=False)
+    dtype: Any = struct.field(pytree_node=False)  # that of the plain matrix, whatever its values are held in
+
+    def plain(self) -> jax.Array | Int4Weight:
+        """The matrix that it was made from, bit for bit."""
+        raise NotImplementedError
+
+
 class Stack(struct.PyTreeNode):
     """Matrices that share an input and can't be one, because a checkpoint packs them in different ways."""
 
-    pieces: tuple[jax.Array | Int4Weight, ...]
+    pieces: tuple[jax.Array | Int4Weight | LaidOut, ...]
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -115,4 +136,4 @@ class Stack(struct.PyTreeNode):
         return sum(piece.shape[0] for piece in self.pieces), self.pieces[0].shape[1]
 
 
-Weight = jax.Array | Int4Weight | Stack
+Weight = jax.Array | Int4Weight | LaidOut | Stack

@@ -9,7 +9,7 @@ import jax
 from flax import struct
 
 from ..config import ModelConfig
-from .int4 import Int4Weight, Stack, Weight
+from .int4 import Int4Weight, LaidOut, Stack, Weight
 
 HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
@@ -54,7 +54,7 @@ class Params(struct.PyTreeNode):
 
     @property
     def dtype(self) -> Any:
-        """Of the matrices, and so of the activations and the cached keys and values."""
+        """Of the matrices. In the pure functions, it is also that of the activations and the cache."""
         return self.embedding.dtype
 
 
@@ -95,10 +95,21 @@ def specs(config: ModelConfig, own_head: bool = False) -> list[Spec]:
 
 
 def arrays(params: Params) -> Iterator[tuple[Spec, jax.Array | Int4Weight]]:
-    """Each array of the tree, with the tensors that it holds."""
-    weights = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Int4Weight | Stack))
+    """Each array of the tree, in the plain layout, with the tensors that it holds."""
+    weights = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Int4Weight | LaidOut | Stack))
     for spec, weight in zip(specs(params.config, params.head is not None), weights, strict=True):
-        yield from zip(spec.split(), weight.pieces, strict=True) if isinstance(weight, Stack) else [(spec, weight)]
+        pieces = zip(spec.split(), weight.pieces, strict=True) if isinstance(weight, Stack) else [(spec, weight)]
+        for piece, array in pieces:
+            yield piece, _plain(array)
+
+
+def plain(params: Params) -> Params:
+    """The tree as users see it. A matrix in a back end's own layout is copied, and the other arrays are shared."""
+    return jax.tree.map(_plain, params, is_leaf=lambda node: isinstance(node, LaidOut))
+
+
+def _plain(weight: Any) -> Any:
+    return weight.plain() if isinstance(weight, LaidOut) else weight
 
 
 def _spec(name: str, shape: tuple[int, ...], kind: Any = "vector") -> Any:

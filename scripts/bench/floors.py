@@ -11,8 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from ...engine.capacity import Capacity
+from ...model.backend import Backend
+from ...model.backends.xla import Xla
 from ...model.config import ModelConfig
 from ...model.kernels.xla.linear import contract
+from ...model.weights.formats import WeightFormat
 from ...model.weights.params import specs
 
 
@@ -43,6 +46,17 @@ class Floors:
         reading = min(best_seconds(lambda: total(data), calls), best_seconds(lambda: product(row, data), calls))
         square = jax.random.normal(jax.random.key(0), (side, side), dtype)  # a GPU multiplies constants faster
         return Floors(data.nbytes / reading, 2 * side**3 / best_seconds(lambda: product(square, square), calls))
+
+    def raised_by(self, backend: Backend, form: WeightFormat) -> "Floors":
+        """With what native kernels reach, if that is the back end."""
+        if isinstance(backend, Xla):
+            return self
+        from . import native_floors
+
+        native: Any = backend
+        reading = max(size / best_seconds(run) for size, run in native_floors.reads(native))
+        operations, run = native_floors.product(native, form)
+        return Floors(max(self.bandwidth, reading), max(self.matmul, operations / best_seconds(run, repeats=20)))
 
     def about(self) -> dict[str, float]:
         return {"read_gb_per_s": round(self.bandwidth / 1e9, 1), "matmul_tflop_per_s": round(self.matmul / 1e12, 3)}

@@ -79,6 +79,12 @@ def vllm(job: Job) -> list[list[float]]:
         return _time_loads(job, generate)
 
 
+def llama_cpp(job: Job) -> list[list[float]]:
+    from . import llama_peer
+
+    return llama_peer.run(job)
+
+
 def torch(job: Job) -> dict[str, list[float]]:
     """Seconds for all the projections, for each number of rows: dense (cuBLAS on a GPU), and on a GPU int4."""
     import torch
@@ -120,5 +126,6 @@ def torch(job: Job) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    peer, path = {"transformers": transformers, "vllm": vllm, "torch": torch}[sys.argv[1]], Path(sys.argv[2])
+    peer = {"transformers": transformers, "vllm": vllm, "llama_cpp": llama_cpp, "torch": torch}[sys.argv[1]]
+    path = Path(sys.argv[2])
     path.write_text(json.dumps(peer(json.loads(path.read_text()))))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
-import os
 import platform
 import re
 from collections.abc import Sequence
@@ -15,6 +14,9 @@ from typing import Any
 import jax
 from absl import flags as absl_flags
 
+from ...engine.device import usable_cores
+from ...model.backend import Backend
+from ...model.backends.pallas import Pallas
 from .. import flags
 
 
@@ -36,13 +38,16 @@ def machine(*, device: bool = True) -> dict[str, Any]:
     cpu = platform.machine()
     with contextlib.suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     found: dict[str, Any] = {"device": jax.devices()[0].device_kind} if device else {}
-    found |= {"cpu": cpu, "cores": cores, "python": platform.python_version()}
-    for package in ("headrace", "jax", "torch", "transformers", "vllm"):
+    found |= {"cpu": cpu, "cores": usable_cores(), "python": platform.python_version()}
+    for package in ("headrace", "jax", "llvmlite", "llama-cpp-python", "torch", "transformers", "vllm"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def kernels(backend: Backend) -> dict[str, Any]:
+    return {"backend": str(backend), "pallas_kernels": sorted(backend.kernels) if isinstance(backend, Pallas) else []}
 
 
 def number(value: float) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from absl import flags as absl_flags
 
+from ...checkpoints.stores import shards
 from ...engine import LLM, OptionError, SamplingParams, device
 from ...engine.frontend import Frontend
 from ...engine.options import EngineOptions
@@ -54,11 +55,16 @@ class Bench:
         self.config, source = frontend.checkpoint.config, frontend.checkpoint.source
         longest = max(length for _, length in loads) + shared + values.output_len
         self._refuse_longer(longest, frontend.options.max_model_len or self.config.max_positions)
+        dense_files = source and not values.random_weights and not frontend.checkpoint.scheme
         job = {
             "model": self.model if source else REFERENCE_SETTINGS,
             "revision": values.revision,
             "random_weights": bool(values.random_weights),
             "dtype": frontend.options.dtype,
+            "int4": bool(frontend.options.quantization),
+            "threads": frontend.options.num_threads or device.usable_cores(),
+            "folder": source and str(source.folder),
+            "shards": [str(path) for path in shards(source)] if source and dense_files and values.compare else [],
             "max_model_len": longest,
             "output_len": values.output_len,
             "repeats": values.repeats,
@@ -67,10 +73,12 @@ class Bench:
                 for load in (loads if values.compare else [])
             ],
         }
-        self.peers = comparison.run_peers(("transformers", "vllm"), job) if values.compare else {}
+        self.peers = comparison.run_peers(("transformers", "vllm", "llama_cpp"), job) if values.compare else {}
         device.open_device(frontend.options.gpu_memory_utilization)
         self.floors = Floors.measure()
         self.llm = LLM(self.model, **options)
+        self.backend = self.llm._loop.runner.programs.backend
+        self.floors = self.floors.raised_by(self.backend, self.llm._residence.form)
         self.capacity, self.now = self.llm._capacity, self.llm._loop.now  # a clock that leaves out compiling
         self._refuse_longer(longest, self.llm.max_model_len)
 
@@ -97,7 +105,7 @@ class Bench:
     def show(self, figures: list[report.Figure], settings: dict[str, Any], profiled: Callable[[], object]) -> None:
         runner = self.llm._loop.runner
         about = {"model": self.model, **flags.given(self.values, EngineOptions), **settings}
-        about |= {"dtype": runner.programs.params.dtype.name, "pallas_kernels": sorted(runner.programs.kernels.pallas)}
+        about |= {"dtype": runner.programs.params.dtype.name} | report.kernels(self.backend)
         text, content = report.figure_table(figures), dict[str, Any](figures=figures)
         if self.values.profile:
             content["profile"] = profile.time_by_kernel(profiled)

@@ -14,8 +14,8 @@ from headrace.engine.capacity import choose_format, plan_capacity, working_bytes
 from headrace.engine.device import CPU_DEFAULTS, GPU_DEFAULTS, Memory
 from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
+from headrace.model.backends.xla import Xla
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.kernels import Kernels
 from headrace.model.weights.formats import WeightFormat, abstract_params
 from headrace.model.weights.params import size_in_bytes
 from headrace.sched import Limits
@@ -27,7 +27,7 @@ BF16, GB = WeightFormat(jnp.bfloat16), 10**9
 
 def plan(memory, config=REFERENCE, gpu=True, **options):
     defaults = GPU_DEFAULTS if gpu else CPU_DEFAULTS
-    return plan_capacity(config, BF16, Kernels(gpu), EngineOptions(**options), defaults, Memory(memory, memory))
+    return plan_capacity(config, BF16, Xla(gpu=gpu), EngineOptions(**options), defaults, Memory(memory, memory))
 
 
 def test_the_reference_model_on_a_large_card(caplog):
@@ -35,7 +35,7 @@ def test_the_reference_model_on_a_large_card(caplog):
     assert (capacity.page_bytes, capacity.slot_bytes) == (64 * 32_768, 51_511_296)
     assert (capacity.max_len, capacity.limits.slots, capacity.limits.token_budget) == (262_144, 256, 8192)
     assert round(capacity.decode_bytes([0]) / GB, 2) == 8.52
-    assert len(Programs(abstract_params(TINY, BF16), capacity.limits, capacity.max_len, Kernels()).shapes()) <= 20
+    assert len(Programs(abstract_params(TINY, BF16), capacity.limits, capacity.max_len, Xla()).shapes()) <= 20
     assert not caplog.records
 
 
@@ -108,6 +108,26 @@ def test_a_containers_limit_counts(tmp_path):
         assert min(device._container_room(tmp_path)) == room
 
 
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000\n"}, 8),
+        ({"cpu.max": "250000 100000\n"}, 2),
+        ({"cpu.max": "50000 100000\n"}, 1),
+        ({"cpu.max": "6400000 100000\n"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_threads_follow_the_affinity_mask_and_a_containers_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(device.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert device.usable_cores(tmp_path) == cores
+
+
 def test_a_sliding_window_is_refused_unless_it_has_no_effect():
     config = parse_config(tiny.CONFIGS["mistral"] | {"sliding_window": 100})
     with pytest.raises(CheckpointError, match=r"sliding_window=100.*max_model_len=100"):
@@ -120,14 +140,21 @@ def compile_all(programs, shapes):
         return [c.memory_analysis() for c in pool.map(lambda lowered: lowered.compile(), map(programs.lower, shapes))]
 
 
+def backend_for(kernels, config, form):
+    options = EngineOptions(kernels=kernels, dtype=form.dtype)
+    return device.choose_backend(options, jax.devices()[:1], config, form)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_no_bucket_copies_a_pool(dtype):
+def test_no_bucket_copies_a_pool(dtype, kernels):
     """Each pool is made far larger than the scratch memory that a step needs, so a copy of any would show."""
     config = parse_config(tiny.CONFIGS["qwen3_5"] | {"linear_key_head_dim": 512, "linear_value_head_dim": 512})
     config = dataclasses.replace(config, deltanet=dataclasses.replace(config.deltanet, key_heads=1, value_heads=1))
-    kernels = Kernels(gpu=jax.default_backend() != "cpu")
+    form = WeightFormat(dtype)
+    backend = backend_for(kernels, config, form)
     limits = Limits(slots=4096, pages=100_000, block_size=16, token_budget=64, chunked_prefill=True, decode_steps=4)
-    programs = Programs(abstract_params(config, WeightFormat(dtype)), limits, 4096, kernels)
+    programs = Programs(abstract_params(config, form, 1, backend.lay_out), limits, 4096, backend)
     cache = jax.eval_shape(programs.new_cache)
     shapes = [shape for shape in programs.shapes() if shape.size in range(1, 65)]
     for shape, memory in zip(shapes, compile_all(programs, shapes), strict=True):
@@ -136,10 +163,12 @@ def test_no_bucket_copies_a_pool(dtype):
 
 
 @pytest.mark.parametrize("form", [BF16, WeightFormat(jnp.float32, int4=True)], ids=["bfloat16", "int4"])
-def test_no_step_holds_a_widened_copy_of_the_weights(form):
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_no_step_holds_a_widened_copy_of_the_weights(form, kernels):
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 16, "head_dim": 32}
-    config, kernels = parse_config(tiny.CONFIGS["qwen3"] | sizes), Kernels(gpu=jax.default_backend() != "cpu")
+    config = parse_config(tiny.CONFIGS["qwen3"] | sizes)
+    backend = backend_for(kernels, config, form)
     limits = Limits(slots=2, pages=64, block_size=16, token_budget=32, chunked_prefill=True, decode_steps=4)
-    programs = Programs(abstract_params(config, form), limits, 512, kernels)
+    programs = Programs(abstract_params(config, form, 1, backend.lay_out), limits, 512, backend)
     for memory in compile_all(programs, [Shape("decode", 1), Shape("prefill", 32)]):
-        assert memory.temp_size_in_bytes < working_bytes(config, form, kernels, 2, 32) < 16 * 3 * 1024**2 * 4
+        assert memory.temp_size_in_bytes < working_bytes(config, form, backend, 2, 32) < 16 * 3 * 1024**2 * 4

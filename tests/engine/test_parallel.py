@@ -27,7 +27,7 @@ def test_the_split_model(tmp_path, family, size, int4):
     for name, weight in tensors.items() if int4 else ():
         if "proj" in name and weight.ndim == 2 and not name.endswith(("_a.weight", "_b.weight")):
             tensors[name] = round_to_int4(weight, 32)
-    llm = tiny.engine(folder, tensor_parallel_size=size, **options)
+    llm = tiny.engine(folder, tensor_parallel_size=size, kernels="xla" if size == 2 and int4 else "auto", **options)
     parity.check(llm, Oracle(folder, tensors), tiny.prompts(70, 50))
 
     runner, layers = llm._loop.runner, len(llm._loop.runner.programs.params.layers)

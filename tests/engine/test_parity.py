@@ -9,12 +9,14 @@ import parity
 import pytest
 import tiny
 from headrace.engine import device
+from headrace.model.backends.xla import Xla
 from oracle import Oracle, round_to_int4
 
 
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
 @pytest.mark.parametrize("family", ["qwen3_5", "llama"])
-def test_every_schedule(checkpoint, family):
-    parity.check_every_schedule(checkpoint(family), Oracle(checkpoint(family)))
+def test_every_schedule(checkpoint, family, kernels):
+    parity.check_every_schedule(checkpoint(family), Oracle(checkpoint(family)), kernels=kernels)
 
 
 @pytest.mark.parametrize("family", sorted(tiny.CONFIGS.keys() - {"qwen3_5", "llama"}))
@@ -28,11 +30,8 @@ def test_chunked_prefill_off(checkpoint):
 
 
 def test_a_gpus_block_size_and_bites(checkpoint, monkeypatch):
-    from headrace.engine import startup
-    from headrace.model.kernels import Kernels
-
     monkeypatch.setattr(device, "CPU_DEFAULTS", device.GPU_DEFAULTS)
-    monkeypatch.setattr(startup, "select_kernels", lambda *_: Kernels(gpu=True))
+    monkeypatch.setattr(device, "choose_backend", lambda *_: Xla(gpu=True))
     llm = tiny.engine(checkpoint("qwen3_5"), max_model_len=1024)
     parity.check(llm, Oracle(checkpoint("qwen3_5")), tiny.prompts(129, 130, 600, 60), parity.params(12))
 
@@ -46,21 +45,22 @@ def test_a_repeated_token(llm, checkpoint):
     parity.check(llm, Oracle(checkpoint("qwen3_5")), [[7] * 128])
 
 
-def test_nan_in_unused_cache_changes_nothing(checkpoint):
-    llm, prompts = tiny.engine(checkpoint("qwen3_5")), tiny.prompts(1, 5, 19)
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_nan_in_unused_cache_changes_nothing(checkpoint, kernels):
+    llm, prompts = tiny.engine(checkpoint("qwen3_5"), kernels=kernels), tiny.prompts(1, 5, 19)
     cache, state = llm._loop.runner._memory
     poisoned = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), cache.layers)
     llm._loop.runner._memory = cache.replace(layers=poisoned), state
     parity.check(llm, Oracle(checkpoint("qwen3_5")), prompts)
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
-def test_nan_fails_its_request_alone(tmp_path, quantization):
+@pytest.mark.parametrize(("quantization", "dtype"), [(None, "float32"), ("int4", "float32"), ("int4", "auto")])
+def test_nan_fails_its_request_alone(tmp_path, quantization, dtype):
     folder = tiny.write(tmp_path, "qwen3_5")
     tensors = tiny.load(folder)
     tensors["model.embed_tokens.weight"][300] = np.nan
     tiny.save(folder, tensors)
-    llm, settings = tiny.engine(folder, quantization=quantization), parity.params()
+    llm, settings = tiny.engine(folder, quantization=quantization, dtype=dtype), parity.params()
     first, good, last = llm.generate([[300, 1], [1, 2, 3], [300]], settings)
     for bad in (first, last):
         assert (bad.outputs[0].finish_reason, bad.outputs[0].token_ids) == ("error", [])
@@ -70,20 +70,26 @@ def test_nan_fails_its_request_alone(tmp_path, quantization):
     assert good.outputs[0].cumulative_logprob == pytest.approx(alone.cumulative_logprob, abs=1e-4)
 
 
-@pytest.mark.parametrize(("family", "group_size"), [("qwen3_5", None), ("llama", 32)])
-def test_int4_equals_the_rounded_dense_model(checkpoint, family, group_size):
+@pytest.mark.parametrize(
+    ("family", "group_size", "kernels"), [("qwen3_5", None, "auto"), ("llama", 32, "auto"), ("llama", 32, "xla")]
+)
+def test_int4_equals_the_rounded_dense_model(checkpoint, family, group_size, kernels):
     tensors = tiny.load(checkpoint(family))
     for name, weight in tensors.items():
         if "proj" in name and weight.ndim == 2 and not name.endswith(("_a.weight", "_b.weight")):
             tensors[name] = round_to_int4(weight, group_size or min(weight.shape[1], 128))
-    llm = tiny.engine(checkpoint(family), quantization="int4", group_size=group_size)
+    llm = tiny.engine(checkpoint(family), quantization="int4", group_size=group_size, kernels=kernels)
     parity.check(llm, Oracle(checkpoint(family), tensors), tiny.prompts(5, 120))
 
 
-def test_bfloat16_stays_near_the_reference_on_its_own_weights(checkpoint):
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_bfloat16_stays_near_the_reference_on_its_own_weights(checkpoint, kernels):
     tensors = tiny.load(checkpoint("qwen3_5"))
     rounded = {name: w.astype(jnp.bfloat16) if w.ndim == 2 else w for name, w in tensors.items()}
-    llm, oracle = tiny.engine(checkpoint("qwen3_5"), dtype="bfloat16"), Oracle(checkpoint("qwen3_5"), rounded)
+    llm, oracle = (
+        tiny.engine(checkpoint("qwen3_5"), dtype="bfloat16", kernels=kernels),
+        Oracle(checkpoint("qwen3_5"), rounded),
+    )
     for result in llm.generate(tiny.prompts(5, 120), parity.params()):
         assert parity.worst_gap(result, oracle) < 0.1  # bfloat16 has 8 bits, and logits reach 4
 

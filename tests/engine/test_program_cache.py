@@ -31,7 +31,7 @@ def start(monkeypatch, folder):
 
     def run(model, **options):
         traced.clear()
-        parity.check(tiny.engine(model, **options), Oracle(model), tiny.prompts(5), parity.params(3))
+        parity.check(tiny.engine(model, kernels="xla", **options), Oracle(model), tiny.prompts(5), parity.params(3))
         return len(traced)
 
     return run

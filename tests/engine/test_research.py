@@ -10,8 +10,8 @@ from headrace.engine.capacity import plan_capacity
 from headrace.engine.device import GPU_DEFAULTS, Memory
 from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
+from headrace.model.backends.xla import Xla
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.kernels import Kernels
 from headrace.model.weights.formats import WeightFormat, abstract_params
 from oracle import Oracle, log_softmax
 
@@ -66,7 +66,7 @@ def test_prompt_logprobs_are_whole_even_when_the_prompt_is_cached(llm, oracle):
 
 
 def test_scoring_8192_positions_of_the_reference_model_takes_under_1_gb():
-    config, form, kernels = parse_config(REFERENCE_SETTINGS), WeightFormat(jnp.float32), Kernels(gpu=True)
+    config, form, kernels = parse_config(REFERENCE_SETTINGS), WeightFormat(jnp.float32), Xla(gpu=True)
     capacity = plan_capacity(config, form, kernels, EngineOptions(), GPU_DEFAULTS, Memory(64 * 10**9, 64 * 10**9))
     programs = Programs(abstract_params(config, form), capacity.limits, capacity.max_len, kernels)
     assert programs.most_rows == 8192

@@ -24,7 +24,7 @@ def kept_by_sorting(scores, top_k, top_p, min_p):
     return kept & (probabilities >= ranked[inside].min()) if top_p < 1 else kept
 
 
-jitted_truncate = jax.jit(truncate)
+jitted_truncate = jax.jit(truncate, static_argnums=5)
 row_settings = st.tuples(
     st.sampled_from([0, 1, 2, 63, 64, 65, 700, 4999]),
     st.sampled_from([1e-9, 0.31, 0.9, 0.99, 1.0]),
@@ -34,13 +34,15 @@ row_settings = st.tuples(
 
 
 @given(st.lists(row_settings, min_size=3, max_size=3), st.integers(0, 1000), st.booleans())
-def test_truncation_keeps_what_sorting_keeps(rows, seed, ties):
+def test_truncation_keeps_what_sorting_keeps(_hybrid, rows, seed, ties):
     top_k, top_p, min_p, spread = map(np.array, zip(*rows, strict=True))
     scores = (np.random.default_rng(seed).normal(size=(3, 5000)) * spread[:, None]).astype(np.float32)
     scores = np.round(scores, 1) if ties else scores
     scores[:, ::7] = -np.inf
     scores -= scores.max(-1, keepdims=True)
-    got = np.isfinite(jitted_truncate(scores, np.ones(3, bool), top_k, top_p, min_p))
+    got = np.isfinite(
+        jitted_truncate(scores, np.ones(3, bool), top_k, top_p, min_p, _hybrid._loop.runner.programs.backend)
+    )
     for i in range(3):
         # A float32 sum may put the nucleus's edge on either side of a token that lies right on it.
         wobble = 1e-5 if top_p[i] < 1 else 0

@@ -16,10 +16,11 @@ from headrace.engine.device import GPU_DEFAULTS, Memory
 from headrace.engine.lowering import Programs, Shape
 from headrace.engine.options import EngineOptions
 from headrace.engine.spread import Spread
-from headrace.model.backends import select
+from headrace.model.backends import cards
+from headrace.model.backends.pallas import Pallas
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.kernels import Kernels
-from headrace.model.kernels.xla import linear
+from headrace.model.kernels.pallas import Card
+from headrace.model.layers.linear import matmul
 from headrace.model.weights import int4, parallel
 from headrace.model.weights.formats import WeightFormat, abstract_params
 from headrace.model.weights.params import size_in_bytes
@@ -45,7 +46,7 @@ gpu_device_info {{
   driver_version: "13.0.0" runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0"
 }}"""
 REFERENCE = parse_config(REFERENCE_SETTINGS)
-PALLAS = Kernels(True, frozenset(select.KERNELS), hopper=CARD == "H100")
+PALLAS = Pallas(kernels=tuple(cards.KERNELS), card=Card(hopper=CARD == "H100"))
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +89,7 @@ def test_int4_products(card, compile_for, rows, outputs, inputs, group):
     weight = jax.eval_shape(lambda: int4.quantize(jnp.zeros((outputs, inputs), jnp.bfloat16), group))
     args = jax.ShapeDtypeStruct((rows, inputs), jnp.bfloat16), weight
     args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card), args)
-    both = jax.jit(lambda *args: (linear.matmul(*args, PALLAS), linear.swiglu(*args, PALLAS)))
+    both = jax.jit(lambda *args: (matmul(*args, PALLAS), PALLAS.swiglu(*args)))
     assert "mosaic_gpu" in compile_for(lambda: both.lower(*args)).as_text()
 
 
@@ -99,7 +100,7 @@ def resized(size):
 
 
 EXAMPLES = {
-    **{f"{name} of the reference": (name, REFERENCE) for name in select.KERNELS},
+    **{f"{name} of the reference": (name, REFERENCE) for name in cards.KERNELS},
     **{f"{name} with heads of 64": (name, resized(64)) for name in ("attention", "delta_step", "delta_scan")},
     "attention with heads of 128": ("attention", resized(128)),
     **{f"add_norm of {n}": ("add_norm", dataclasses.replace(REFERENCE, hidden_size=n)) for n in (1984, 8064, 8192)},
@@ -108,7 +109,7 @@ EXAMPLES = {
 
 @pytest.mark.parametrize(("name", "config"), EXAMPLES.values(), ids=EXAMPLES)
 def test_each_kernel(card, compile_for, name, config):
-    example = jax.jit(lambda x: (x, select.KERNELS[name].example(config, PALLAS)))
+    example = jax.jit(lambda x: (x, cards.KERNELS[name].example(config, PALLAS)))
     assert "mosaic_gpu" in compile_for(lambda: example.lower(jax.ShapeDtypeStruct((), "f", sharding=card))).as_text()
 
 

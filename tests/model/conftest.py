@@ -1,29 +1,48 @@
-import dataclasses
+from pathlib import Path
 
 import jax
 import pytest
-from headrace.model.backends import select
-from headrace.model.kernels import Kernels
+from headrace.model.backends import cards
+from headrace.model.backends.native import Cpu, Native
+from headrace.model.backends.pallas import Pallas
+from headrace.model.backends.xla import Xla
+from headrace.model.kernels.native import ffi, isa
+from headrace.model.kernels.pallas import Card
+
+INSTRUCTION_SETS = {each.name: each for each in isa.instruction_sets() if isa.can_run(each)}
 
 
 @pytest.fixture
 def pallas():
     """Runs on the GPU if there is one, and else in the interpreter, which raises an error on a race."""
     device = jax.devices()[0]
-    if select._platform_obstacle(device) is None:
-        return Kernels(True, frozenset(select.KERNELS), hopper=select._is_hopper(device))
+    if cards._platform_obstacle(device) is None:
+        return Pallas(kernels=tuple(cards.KERNELS), card=Card(cards._is_hopper(device)))
     if jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter needs JAX 0.12")
-    return Kernels(True, frozenset(select.KERNELS), interpret=True)
+    return Pallas(kernels=tuple(cards.KERNELS), card=Card(interpret=True))
 
 
 @pytest.fixture
 def ampere(pallas):
-    if pallas.hopper and not pallas.interpret:
+    if pallas.card.hopper and not pallas.card.interpret:
         pytest.skip("Mosaic gives a Hopper card only Hopper's copies")
-    return dataclasses.replace(pallas, hopper=False)
+    return Pallas(kernels=pallas.kernels, card=pallas.card._replace(hopper=False))
 
 
-@pytest.fixture(params=["cpu", "gpu", "pallas"])
-def kernels(request):
-    return request.getfixturevalue("pallas") if request.param == "pallas" else Kernels(gpu=request.param == "gpu")
+def _make(request):
+    """Native kernels are compiled with every access held against its buffer's bounds."""
+    if request.param == "pallas":
+        yield request.getfixturevalue("pallas")
+    elif request.param not in INSTRUCTION_SETS:
+        yield Xla(gpu=request.param == "gpu")
+    else:
+        folder = Path(__file__).parents[2] / "build" / "machine-code"
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield Native(cpu=Cpu(INSTRUCTION_SETS[request.param], threads=3, checked=True, folder=folder))
+        assert not ffi.strayed(), "a kernel went outside its buffers"
+
+
+backend = pytest.fixture(_make, name="backend", params=["cpu", "gpu", "pallas", *INSTRUCTION_SETS])
+any_size = pytest.fixture(_make, name="any_size", params=["cpu", *INSTRUCTION_SETS])  # Pallas takes only some sizes
+native = pytest.fixture(_make, name="native", params=INSTRUCTION_SETS)

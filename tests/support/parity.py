@@ -31,11 +31,11 @@ def check(llm, reference, prompts, settings=None):
     return results
 
 
-def check_every_schedule(folder, reference, vocab=256):
+def check_every_schedule(folder, reference, vocab=256, **options):
     """Alone, batched, chunked, after preemption and in a reused slot, on one engine with a pool of 384 tokens."""
-    probe = tiny.engine(folder, max_num_seqs=1)._capacity
+    probe = tiny.engine(folder, max_num_seqs=1, **options)._capacity
     size = 384 // probe.limits.block_size * probe.page_bytes + 6 * probe.slot_bytes
-    llm = tiny.engine(folder, kv_cache_memory_bytes=size)
+    llm = tiny.engine(folder, kv_cache_memory_bytes=size, **options)
     prompts = lambda *lengths: tiny.prompts(*lengths, vocab=vocab)  # noqa: E731
 
     check(llm, reference, prompts(100))

@@ -11,11 +11,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ...cache import NO_SLOT
 from ...context import Context
 from ...weights.params import Attention
-from . import mosaic, paged_attention
+from . import Card, mosaic, paged_attention
 from .mosaic import TILE, load
 
 
-def attention_step(p: Attention, pool: jax.Array, parts: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
+def attention_step(
+    p: Attention, pool: jax.Array, parts: jax.Array, context: Context, card: Card
+) -> tuple[jax.Array, jax.Array]:
     """One warpgroup finishes one head of a row's q, k or v. Then `paged_attention` does the rest."""
     config, batch, dtype = context.config, context.batch, pool.dtype
     assert batch is not None and context.table is not None
@@ -57,14 +59,14 @@ def attention_step(p: Attention, pool: jax.Array, parts: jax.Array, context: Con
     pool_ref, places = jax.new_ref(pool), jnp.stack([batch.slots, batch.pages, batch.positions % TILE])
     q = mosaic.launch(
         kernel,
-        context.kernels,
+        card,
         name="attention_inputs",
         grid={"row": context.rows, "head": a.heads + a.kv_heads},
         out=jax.ShapeDtypeStruct((context.rows * a.heads + TILE, dim), dtype),
         scratch=[plgpu.SMEM((2 * dim,), jnp.float32)],
     )(pool_ref, places, parts, _rotation_factors(*context.rotation, dim), p.q_norm, p.k_norm)
     pool, gates = jax.freeze(pool_ref), parts if a.gated else None
-    return pool, paged_attention.decode(q, pool, context.table, batch, a.heads, gates, dtype, context.kernels)
+    return pool, paged_attention.decode(q, pool, context.table, batch, a.heads, gates, dtype, card)
 
 
 def _rotation_factors(cos: jax.Array, sin: jax.Array, dim: int) -> jax.Array:

@@ -14,12 +14,32 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...cache import NO_SLOT, Blocks, read, write
-from .. import Kernels
-from . import mosaic
+from ...cache import NO_SLOT, Batch, Blocks, RecurrentState, read, write
+from ...config import DeltaNetConfig
+from ..xla.deltanet import Inputs, split_heads
+from . import Card, mosaic
 from .mosaic import PER_COLUMN, PER_ROW, SWIZZLED, TILE, WGMMA, load
 
 Halves = tuple[Any, Any]  # a matrix and the rest of it, as tiles or in shared memory
+
+
+def prefill(
+    pool: RecurrentState,
+    batch: Batch,
+    blocks: Blocks,
+    inputs: Inputs,
+    config: DeltaNetConfig,
+    block_size: int,
+    card: Card,
+) -> tuple[RecurrentState, jax.Array]:
+    """The prompts' half of `deltanet.mix`. Returns the pool and [rows, heads, value]."""
+    owners = batch.slots[blocks.starts]
+    group = config.value_heads // config.key_heads
+    window, convolved = convolve(pool.window, inputs.qkv, inputs.taps, blocks, owners)
+    q, k, v = split_heads(convolved, config)
+    vectors = q[:, ::group], k[:, ::group], v, inputs.log_decay, inputs.beta
+    state, out = delta_scan(pool.state, blocks, owners, *vectors, card=card)
+    return RecurrentState(state, window), out
 
 
 def convolve(
@@ -51,7 +71,7 @@ def convolve(
 
 
 def delta_scan(
-    pool: jax.Array, blocks: Blocks, slots: jax.Array, *inputs: jax.Array, kernels: Kernels
+    pool: jax.Array, blocks: Blocks, slots: jax.Array, *inputs: jax.Array, card: Card
 ) -> tuple[jax.Array, jax.Array]:
     """`inputs` are q and k for each key head, then v, log_decay and beta, for all rows of the batch.
 
@@ -95,7 +115,7 @@ def delta_scan(
             def dots(rows_of: Callable[[int], Halves], vectors: list[Halves]) -> jax.Array:
                 sums = mosaic.zeros((TILE, TILE))
                 for piece in pieces:
-                    sums = _product(rows_of(piece), _transposed(vectors[piece]), kernels, sums)
+                    sums = _product(rows_of(piece), _transposed(vectors[piece]), card, sums)
                 return sums
 
             def recalled(vectors: list[Halves]) -> jax.Array:
@@ -104,30 +124,30 @@ def delta_scan(
             def fetch(gmem: Any, smem: Any, piece: int) -> Halves:
                 """All shared operands are square, so that one set of addresses serves them all."""
                 vectors = load(gmem.at[tokens, pl.ds(first_key + piece * TILE, TILE)], WGMMA)
-                return _share(smem.at[piece], jnp.where(_by_row(numbers) < end, vectors, 0), kernels)
+                return _share(smem.at[piece], jnp.where(_by_row(numbers) < end, vectors, 0), card)
 
             q = [fetch(q_gmem, q_smem, piece) for piece in pieces]
             k = [fetch(k_gmem, k_smem, piece) for piece in pieces]
-            coupling = _share(other_smem, decayed(dots(k.__getitem__, k), 1) * _by_column(beta), kernels)
-            inverse = _share(square_smem, _invert_unit_upper(coupling, numbers, square_smem, kernels), kernels)
-            weights = _share(other_smem, decayed(dots(k.__getitem__, q), 0), kernels)
+            coupling = _share(other_smem, decayed(dots(k.__getitem__, k), 1) * _by_column(beta), card)
+            inverse = _share(square_smem, _invert_unit_upper(coupling, numbers, square_smem, card), card)
+            weights = _share(other_smem, decayed(dots(k.__getitem__, q), 0), card)
             surprise = -recalled(k) + mosaic.load_transposed(v_gmem.at[tokens, values])
             surprise = jnp.where(_by_column(numbers) < end, surprise * _by_column(beta), 0)
-            corrections = _product(_split(surprise), inverse, kernels)
-            out = _product(_split(corrections), weights, kernels, recalled(q))
+            corrections = _product(_split(surprise), inverse, card)
+            out = _product(_split(corrections), weights, card, recalled(q))
             # This runs on into the next block's rows, which that then writes.
             mosaic.store_transposed(out_gmem.at[tokens, values], out)
             corrections *= jnp.exp(totals[TILE - 1] - _by_column(totals))
             for piece in pieces:
                 state = before(piece) * jnp.exp(totals[TILE - 1])
-                state = _product(_split(corrections), k[piece], kernels, state)
+                state = _product(_split(corrections), k[piece], card, state)
                 mosaic.store(state_of(slot, piece), state)
                 pl.when(copy != NO_SLOT)(functools.partial(mosaic.store, state_of(copy, piece), state))
 
     pool_ref = jax.new_ref(pool)
     out = mosaic.launch(
         kernel,
-        kernels,
+        card,
         name="delta_scan",
         grid={"head": heads, "tile": value_dim // TILE},
         out=jax.ShapeDtypeStruct(v.shape, jnp.float32),
@@ -139,7 +159,7 @@ def delta_scan(
     return jax.freeze(pool_ref), out[:rows].reshape(rows, heads, value_dim)
 
 
-def _invert_unit_upper(matrix: Halves, numbers: Any, square_smem: Any, kernels: Kernels) -> jax.Array:
+def _invert_unit_upper(matrix: Halves, numbers: Any, square_smem: Any, card: Card) -> jax.Array:
     """As `deltanet._invert_unit_lower`, for a strictly upper matrix."""
 
     def differing_bits() -> jax.Array:
@@ -151,9 +171,9 @@ def _invert_unit_upper(matrix: Halves, numbers: Any, square_smem: Any, kernels: 
         return -leading - rest
 
     def merge(level: jax.Array, inverse: jax.Array) -> jax.Array:
-        corner = _share(square_smem, jnp.where(differing_bits() >> level == 1, negated(), 0), kernels)
-        left = _split(_product(_split(inverse), corner, kernels))
-        return _product(left, _share(square_smem, inverse, kernels), kernels, inverse)
+        corner = _share(square_smem, jnp.where(differing_bits() >> level == 1, negated(), 0), card)
+        left = _split(_product(_split(inverse), corner, card))
+        return _product(left, _share(square_smem, inverse, card), card, inverse)
 
     bits = differing_bits()
     return lax.fori_loop(1, TILE.bit_length() - 1, merge, jnp.where(bits == 0, 1, jnp.where(bits == 1, negated(), 0)))
@@ -167,10 +187,10 @@ def _by_column(vector: Any) -> jax.Array:
     return mosaic.across_rows(load(vector, PER_COLUMN))
 
 
-def _product(left: Halves, right: Halves, kernels: Kernels, acc: jax.Array | None = None) -> jax.Array:
+def _product(left: Halves, right: Halves, card: Card, acc: jax.Array | None = None) -> jax.Array:
     (a, a_rest), (b, b_rest) = left, right
     acc = mosaic.zeros((TILE, TILE)) if acc is None else acc
-    return mosaic.add_products(acc, [(a_rest, b), (a, b_rest), (a, b)], kernels)
+    return mosaic.add_products(acc, [(a_rest, b), (a, b_rest), (a, b)], card)
 
 
 def _transposed(halves: Halves) -> Halves:
@@ -183,9 +203,9 @@ def _split(tile: jax.Array) -> Halves:
     return leading.astype(jnp.bfloat16), (tile - leading).astype(jnp.bfloat16)
 
 
-def _share(smem: Any, tile: jax.Array, kernels: Kernels) -> Halves:
+def _share(smem: Any, tile: jax.Array, card: Card) -> Halves:
     """Puts a tile's two halves in shared memory."""
     for i, half in enumerate(_split(tile)):
         mosaic.afresh(smem.at[i])[...] = half
-    mosaic.commit(kernels)
+    mosaic.commit(card)
     return mosaic.afresh(smem.at[0]), mosaic.afresh(smem.at[1])

@@ -15,12 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ...cache import NO_SLOT, RecurrentState
 from ...context import Context
 from ...weights.params import DeltaNet
-from . import mosaic
+from . import Card, mosaic
 from .mosaic import PER_COLUMN, PER_ROW, WGMMA, load
 
 
 def delta_step(
-    p: DeltaNet, pool: RecurrentState, slots: jax.Array, parts: jax.Array, x: jax.Array, context: Context
+    p: DeltaNet, pool: RecurrentState, slots: jax.Array, parts: jax.Array, x: jax.Array, context: Context, card: Card
 ) -> tuple[RecurrentState, jax.Array]:
     """slots: [decoding rows]. Returns the pool and [decoding rows and spare ones, value width], with 0 for NO_SLOT."""
     d, eps = context.config.deltanet, context.config.norm_eps
@@ -79,7 +79,7 @@ def delta_step(
     pool_ref = jax.tree.map(jax.new_ref, pool)  # with the pool donated, nothing is copied
     out = mosaic.launch(
         kernel,
-        context.kernels,
+        card,
         name="delta_step",
         grid={"row": len(slots), "head": d.key_heads},
         out=mosaic.with_spare_rows(len(slots), d.value_width, x.dtype),

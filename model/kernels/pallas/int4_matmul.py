@@ -14,8 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...weights.int4 import QUARTER, TILE_IN, TILE_OUT, Int4Weight
-from .. import Kernels
-from . import mosaic
+from . import Card, mosaic
 from .mosaic import MULTIPROCESSORS, PER_ROW, SWIZZLED, WGMMA, Copies
 
 _HALF = TILE_OUT // 2
@@ -39,60 +38,60 @@ def choose_tiling(rows: int, weight: Int4Weight, hopper: bool, may_split: bool) 
     return Tiling(tile_rows, splits, tiles // splits, min(4 if tile_rows <= 16 else 2, tiles // splits))
 
 
-def partial_sums(x: jax.Array, weight: Int4Weight, kernels: Kernels) -> jax.Array:
+def partial_sums(x: jax.Array, weight: Int4Weight, card: Card) -> jax.Array:
     """x: bfloat16 [rows, in]. Returns float32 parts."""
-    tiling = choose_tiling(len(x), weight, kernels.hopper, may_split=True)
+    tiling = choose_tiling(len(x), weight, card.hopper, may_split=True)
     x, outputs = _padded(x, weight, tiling), len(weight.packed)
     grid = {"tokens": len(x) // tiling.rows, "features": outputs // TILE_OUT, "split": tiling.splits}
 
     def kernel(x_gmem: Any, weight_gmem: Int4Weight, out_gmem: Any, scratch: Any) -> None:
         tokens, features, split = map(lax.axis_index, grid)
         rows, first = pl.ds(tokens * tiling.rows, tiling.rows), features * TILE_OUT
-        sums = _multiply(x_gmem, weight_gmem, scratch, rows, [first], split * tiling.steps, tiling, kernels)
+        sums = _multiply(x_gmem, weight_gmem, scratch, rows, [first], split * tiling.steps, tiling, card)
         mosaic.store_transposed(out_gmem.at[split, rows, pl.ds(first, TILE_OUT)], sums)
 
     out = jax.ShapeDtypeStruct((tiling.splits, len(x), outputs), jnp.float32)
-    scratch = [_scratch(weight, 1, tiling, kernels)]
-    parts = mosaic.launch(kernel, kernels, name="int4_matmul", grid=grid, out=out, scratch=scratch)(x, weight)
+    scratch = [_scratch(weight, 1, tiling, card)]
+    parts = mosaic.launch(kernel, card, name="int4_matmul", grid=grid, out=out, scratch=scratch)(x, weight)
     return parts[..., : weight.shape[0]]
 
 
-def swiglu(x: jax.Array, weight: Int4Weight, kernels: Kernels) -> jax.Array:
+def swiglu(x: jax.Array, weight: Int4Weight, card: Card) -> jax.Array:
     """A tile is 32 rows of the gate projection above the same rows of the up projection. Returns bfloat16."""
-    tiling = choose_tiling(len(x), weight, kernels.hopper, may_split=False)
+    tiling = choose_tiling(len(x), weight, card.hopper, may_split=False)
     x, width = _padded(x, weight, tiling), weight.shape[0] // 2
     grid = {"tokens": len(x) // tiling.rows, "features": width // _HALF}
 
     def kernel(x_gmem: Any, weight_gmem: Int4Weight, out_gmem: Any, scratch: Any, sums_smem: Any) -> None:
         tokens, features = map(lax.axis_index, grid)
         rows, first = pl.ds(tokens * tiling.rows, tiling.rows), features * _HALF
-        sums = _multiply(x_gmem, weight_gmem, scratch, rows, [first, width + first], 0, tiling, kernels)
+        sums = _multiply(x_gmem, weight_gmem, scratch, rows, [first, width + first], 0, tiling, card)
         mosaic.store_transposed(sums_smem, sums)
         layout = plgpu.Layout.WG_STRIDED((tiling.rows, _HALF), 2)
         gate, up = (mosaic.load(sums_smem.at[:, pl.ds(at, _HALF)], layout) for at in (0, _HALF))
         mosaic.store(out_gmem.at[rows, pl.ds(first, _HALF)], jax.nn.silu(gate) * up)
 
     out = jax.ShapeDtypeStruct((len(x), width), x.dtype)
-    scratch = [_scratch(weight, 2, tiling, kernels), plgpu.SMEM((tiling.rows, TILE_OUT), jnp.float32)]
-    return mosaic.launch(kernel, kernels, name="int4_swiglu", grid=grid, out=out, scratch=scratch)(x, weight)
+    scratch = [_scratch(weight, 2, tiling, card), plgpu.SMEM((tiling.rows, TILE_OUT), jnp.float32)]
+    return mosaic.launch(kernel, card, name="int4_swiglu", grid=grid, out=out, scratch=scratch)(x, weight)
 
 
 def _padded(x: jax.Array, weight: Int4Weight, tiling: Tiling) -> jax.Array:
     return jnp.pad(x, ((0, -len(x) % tiling.rows), (0, 4 * weight.packed.shape[1] - x.shape[1])))
 
 
-def _copies_a_stage(runs: int, kernels: Kernels) -> int:
+def _copies_a_stage(runs: int, card: Card) -> int:
     """Ampere's copies need larger tiles than scales and zeros make, so it reads those where they are."""
-    return 1 + runs * (3 if kernels.hopper else 1)
+    return 1 + runs * (3 if card.hopper else 1)
 
 
-def _scratch(weight: Int4Weight, runs: int, tiling: Tiling, kernels: Kernels) -> tuple[Any, ...]:
+def _scratch(weight: Int4Weight, runs: int, tiling: Tiling, card: Card) -> tuple[Any, ...]:
     groups = plgpu.SMEM((tiling.stages, 2, runs, TILE_IN // weight.group_size, TILE_OUT), jnp.bfloat16)
     return (
         plgpu.SMEM((tiling.stages, tiling.rows, TILE_IN), jnp.bfloat16, transforms=SWIZZLED),
         plgpu.SMEM((tiling.stages, TILE_OUT, QUARTER), jnp.uint16, transforms=SWIZZLED),
-        groups if kernels.hopper else None,
-        Copies.barriers(tiling.stages, _copies_a_stage(runs, kernels), kernels),
+        groups if card.hopper else None,
+        Copies.barriers(tiling.stages, _copies_a_stage(runs, card), card),
     )
 
 
@@ -104,11 +103,11 @@ def _multiply(
     runs: list[jax.Array],
     first_tile: Any,
     tiling: Tiling,
-    kernels: Kernels,
+    card: Card,
 ) -> jax.Array:
     """Returns the sums [TILE_OUT, rows]. Their features are one or two equal runs, which begin at `runs`."""
     x_smem, w_smem, groups_smem, barriers = scratch
-    copies, stages = Copies(barriers, _copies_a_stage(len(runs), kernels)), tiling.stages
+    copies, stages = Copies(barriers, _copies_a_stage(len(runs), card)), tiling.stages
     height, groups = TILE_OUT // len(runs), TILE_IN // weight_gmem.group_size
 
     def groups_gmem(step: Any, kind: int, run: int) -> Any:
@@ -121,7 +120,7 @@ def _multiply(
         for run, first in enumerate(runs):
             words = weight_gmem.packed.at[pl.ds(first, height), pl.ds(tile * QUARTER, QUARTER)]
             copies.start(stage, words, w_smem.at[stage, pl.ds(run * height, height)])
-            for kind in range(2 * kernels.hopper):
+            for kind in range(2 * card.hopper):
                 copies.start(stage, groups_gmem(step, kind, run), groups_smem.at[stage, kind, run])
         copies.start(stage, x_gmem.at[rows, pl.ds(tile * TILE_IN, TILE_IN)], x_smem.at[stage])
 
@@ -129,15 +128,15 @@ def _multiply(
         stage = lax.rem(step, stages)
         copies.wait(stage, stages - 1, step + stages <= tiling.steps)
         scales, zeros = (
-            [groups_smem.at[stage, k, run] if kernels.hopper else groups_gmem(step, k, run) for run in range(len(runs))]
+            [groups_smem.at[stage, k, run] if card.hopper else groups_gmem(step, k, run) for run in range(len(runs))]
             for k in range(2)
         )
         pairs = (
             (w, mosaic.Transposed(x_smem.at[stage, :, inputs]))
-            for inputs, w in _quarters(w_smem.at[stage], scales, zeros, kernels)
+            for inputs, w in _quarters(w_smem.at[stage], scales, zeros, card)
         )
-        sums = mosaic.add_products(sums, pairs, kernels)
-        mosaic.commit(kernels)
+        sums = mosaic.add_products(sums, pairs, card)
+        mosaic.commit(card)
         pl.when(step + stages < tiling.steps)(lambda: fetch(step + stages, stage))
         return sums
 
@@ -146,7 +145,7 @@ def _multiply(
     return lax.fori_loop(0, tiling.steps, advance, mosaic.zeros((TILE_OUT, tiling.rows)))
 
 
-def _quarters(w_smem: Any, scales: list[Any], zeros: list[Any], kernels: Kernels) -> Iterator[tuple[Any, jax.Array]]:
+def _quarters(w_smem: Any, scales: list[Any], zeros: list[Any], card: Card) -> Iterator[tuple[Any, jax.Array]]:
     """Unpacks a tile. Yields each quarter of its inputs, with their weights: bfloat16 [TILE_OUT, QUARTER]."""
     packed, group = plgpu.load(w_smem, layout=WGMMA), TILE_IN // scales[0].shape[0]
 
@@ -164,5 +163,5 @@ def _quarters(w_smem: Any, scales: list[Any], zeros: list[Any], kernels: Kernels
         return jnp.where(mosaic.iota(1) < group, of_group(first), of_group(first + 1))
 
     for j in range(4):
-        w = mosaic.nibbles_plus_128(packed, 4 * j, kernels) - (spread(zeros, j) + 128)
+        w = mosaic.nibbles_plus_128(packed, 4 * j, card) - (spread(zeros, j) + 128)
         yield pl.ds(j * QUARTER, QUARTER), w * spread(scales, j)

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from .. import Kernels
+from . import Card
 
 MULTIPROCESSORS = 132  # of an H100
 THREADS = 128  # of a warpgroup
@@ -27,7 +27,7 @@ SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type
 
 
 def launch(
-    body: Callable[..., None], kernels: Kernels, *, name: str, grid: dict[str, int], out: Any, scratch: Any = ()
+    body: Callable[..., None], card: Card, *, name: str, grid: dict[str, int], out: Any, scratch: Any = ()
 ) -> Callable[..., Any]:
     """`body(*inputs, *outputs, *scratch)` as a function of the inputs. Each point of the grid is one warpgroup."""
     return plgpu.kernel(
@@ -38,7 +38,7 @@ def launch(
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if kernels.interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if card.interpret else None,
     )
 
 
@@ -115,14 +115,14 @@ class Transposed(NamedTuple):
     smem: Any
 
 
-def add_products(acc: jax.Array, pairs: Iterable[tuple[Any, Any]], kernels: Kernels) -> jax.Array:
+def add_products(acc: jax.Array, pairs: Iterable[tuple[Any, Any]], card: Card) -> jax.Array:
     """acc + the sum of left @ right, on the tensor cores. acc is a float32 tile [64, n].
 
     A left is bfloat16 [64, 64], as a tile or in shared memory. A right is [64, n], in shared memory.
     """
-    if not kernels.hopper:
+    if not card.hopper:
         for left, right in pairs:
-            acc = _add_with_mma(acc, left, right, kernels.interpret)
+            acc = _add_with_mma(acc, left, right, card.interpret)
         return acc
 
     def add(ref: Any) -> None:
@@ -133,7 +133,7 @@ def add_products(acc: jax.Array, pairs: Iterable[tuple[Any, Any]], kernels: Kern
     return pl.run_state(add)(plgpu.ACC.init(acc))
 
 
-def dots(left_smem: Any, right_smem: Any, kernels: Kernels) -> jax.Array:
+def dots(left_smem: Any, right_smem: Any, card: Card) -> jax.Array:
     """Of each row of one [64, n] with each row of another."""
 
     def pair(rows: Any, piece: Any) -> tuple[Any, Any]:
@@ -141,13 +141,13 @@ def dots(left_smem: Any, right_smem: Any, kernels: Kernels) -> jax.Array:
         return left_smem.at[:, columns], Transposed(right_smem.at[rows, columns])
 
     pieces, half = left_smem.shape[1] // TILE, TILE // 2
-    if kernels.hopper:
-        return add_products(zeros((TILE, TILE)), [pair(slice(None), piece) for piece in range(pieces)], kernels)
+    if card.hopper:
+        return add_products(zeros((TILE, TILE)), [pair(slice(None), piece) for piece in range(pieces)], card)
 
     # The compiler loads all operands between two branches ahead of time. With more there, registers would spill.
     def with_rows(rows: Any) -> jax.Array:
         start = zeros((TILE, half))
-        return jax.lax.fori_loop(0, pieces, lambda piece, acc: add_products(acc, [pair(rows, piece)], kernels), start)
+        return jax.lax.fori_loop(0, pieces, lambda piece, acc: add_products(acc, [pair(rows, piece)], card), start)
 
     return jnp.concatenate([with_rows(pl.ds(at, half)) for at in (0, half)], axis=1)
 
@@ -191,12 +191,12 @@ def _relabel(tile: jax.Array, layout: Any) -> jax.Array:
     return relabel(tile)
 
 
-def nibbles_plus_128(words: jax.Array, shift: int, kernels: Kernels) -> jax.Array:
+def nibbles_plus_128(words: jax.Array, shift: int, card: Card) -> jax.Array:
     """Four bits of each value of a uint16 tile, as bfloat16. 0x4300 is 128.0, where the mantissa counts whole numbers.
 
     A register holds two values. Mosaic would shift them apart, so on a card this works on whole registers.
     """
-    if kernels.interpret:
+    if card.interpret:
         return jax.lax.bitcast_convert_type(words >> shift & 15 | 0x4300, jnp.bfloat16)
 
     result = plgpu.ShapeDtypeStruct(words.shape, jnp.dtype(jnp.bfloat16), layout=WGMMA)
@@ -223,9 +223,9 @@ def afresh(smem: Any) -> Any:
     return smem.at[pl.ds(pl.multiple_of(jax.lax.optimization_barrier(jnp.int32(0)), TILE), smem.shape[0])]
 
 
-def commit(kernels: Kernels) -> None:
+def commit(card: Card) -> None:
     """Orders ordinary uses of shared memory before the copies and products that follow. Ampere needs no fence."""
-    if Copies.signal(kernels):
+    if Copies.signal(card):
         plgpu.commit_smem()
 
 
@@ -236,14 +236,14 @@ class Copies:
         self._barriers, self._each = barriers, each
 
     @staticmethod
-    def signal(kernels: Kernels) -> bool:
+    def signal(card: Card) -> bool:
         """Hopper's copies signal a barrier, and Ampere's are counted. The interpreter has only Hopper's."""
-        return kernels.hopper or kernels.interpret
+        return card.hopper or card.interpret
 
     @staticmethod
-    def barriers(stages: int, each: int, kernels: Kernels) -> Any:
+    def barriers(stages: int, each: int, card: Card) -> Any:
         """An entry of a kernel's scratch."""
-        return plgpu.Barrier(num_arrivals=each, num_barriers=stages) if Copies.signal(kernels) else None
+        return plgpu.Barrier(num_arrivals=each, num_barriers=stages) if Copies.signal(card) else None
 
     def start(self, stage: Any, source: Any, target: Any) -> None:
         if self._barriers is None:

@@ -14,8 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...cache import NO_SLOT, Batch
-from .. import Kernels
-from . import mosaic
+from . import Card, mosaic
 from .mosaic import MULTIPROCESSORS, PER_ROW, SWIZZLED, TILE, WGMMA, Copies, across_columns, iota
 
 _MASKED = -1e30
@@ -23,17 +22,17 @@ _MOST_SPLITS = 32
 _FEWEST_PAGES = 4  # that a split takes of the longest context
 
 
-def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, kernels: Kernels) -> jax.Array:
+def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, card: Card) -> jax.Array:
     (rows, heads, dim), most = q.shape, min(len(q), len(table))
     queries = jnp.pad(q[:most].reshape(-1, dim), ((0, TILE), (0, 0)))
-    out = decode(queries, pool, table, batch, heads, None, jnp.float32, kernels)
+    out = decode(queries, pool, table, batch, heads, None, jnp.float32, card)
     out = jnp.pad(out[:most].reshape(most, heads, dim), ((0, rows - most), (0, 0), (0, 0)))
     if (blocks := batch.blocks) is None:
         return out
     blocks = blocks.at_most(rows // TILE + len(table))
     tiles = jnp.stack([blocks.starts, batch.slots[blocks.starts], batch.positions[blocks.starts], blocks.lengths])
     queries = jnp.pad(q.reshape(rows, -1), ((0, TILE), (0, 0)))
-    results, _ = _attend_tiles(queries, tiles, pool, table, heads, None, kernels)
+    results, _ = _attend_tiles(queries, tiles, pool, table, heads, None, card)
     block, offset, inside = blocks.places(rows)
     return jnp.where(inside[:, None, None], results[block, :, 0, offset], out)
 
@@ -46,7 +45,7 @@ def decode(
     heads: int,
     gates: jax.Array | None,
     dtype: Any,
-    kernels: Kernels,
+    card: Card,
 ) -> jax.Array:
     """q: [rows * heads + TILE, dim], for the rows that may be decoding. Returns [those and spare rows, heads * dim].
 
@@ -73,12 +72,12 @@ def decode(
         mosaic.store(out_gmem.at[row, pl.ds(head * dim, dim)], out)
 
     grid, out = {"row": rows, "kv_head": kv_heads, "query": group}, mosaic.with_spare_rows(rows, heads * dim, dtype)
-    results, totals = _attend_tiles(q, tiles, pool, table, heads, splits, kernels)
-    return mosaic.launch(merge, kernels, name="attention_merge", grid=grid, out=out)(results, totals, gates)
+    results, totals = _attend_tiles(q, tiles, pool, table, heads, splits, card)
+    return mosaic.launch(merge, card, name="attention_merge", grid=grid, out=out)(results, totals, gates)
 
 
 def _attend_tiles(
-    q: jax.Array, tiles: jax.Array, pool: jax.Array, table: jax.Array, heads: int, splits: int | None, kernels: Kernels
+    q: jax.Array, tiles: jax.Array, pool: jax.Array, table: jax.Array, heads: int, splits: int | None, card: Card
 ) -> tuple[jax.Array, jax.Array]:
     """tiles: [4, tiles], each one's first row of q, slot, first position and tokens. Prompts have no `splits`.
 
@@ -108,11 +107,11 @@ def _attend_tiles(
             """Only the final page can hold a token that a query may not see."""
             peak, total, weighted = carry
             copies.wait(0, later=1)
-            scores = mosaic.dots(q_smem, k_smem, kernels) * dim**-0.5
+            scores = mosaic.dots(q_smem, k_smem, card) * dim**-0.5
             if final:
                 scores = jnp.where(page * TILE + iota(1) <= position + (0 if decoding else iota(0)), scores, _MASKED)
             else:
-                mosaic.commit(kernels)
+                mosaic.commit(card)
                 fetch(page + 1, 0)
             new_peak = jnp.maximum(peak, scores.max(1))
             weights, shrink = jnp.exp(scores - across_columns(new_peak, TILE)), jnp.exp(peak - new_peak)
@@ -122,10 +121,10 @@ def _attend_tiles(
                 for piece in pieces:
                     values = plgpu.load(v_smem.at[:, piece], layout=WGMMA)
                     v_smem[:, piece] = jnp.where(page * TILE + iota(0) < end, values, 0)
-                mosaic.commit(kernels)
-            weighted = mosaic.add_products(weighted * across_columns(shrink, dim), [(weights, v_smem)], kernels)
+                mosaic.commit(card)
+            weighted = mosaic.add_products(weighted * across_columns(shrink, dim), [(weights, v_smem)], card)
             if not final:
-                mosaic.commit(kernels)
+                mosaic.commit(card)
                 fetch(page + 1, 1)
             return new_peak, total, weighted
 
@@ -144,7 +143,7 @@ def _attend_tiles(
             for piece in pieces:
                 source = q_gmem.at[pl.ds(top, TILE), pl.ds(left + piece.start, TILE)]
                 q_smem[:, piece] = plgpu.load(source, layout=WGMMA, optimized=False)
-            mosaic.commit(kernels)
+            mosaic.commit(card)
             start = zeros + _MASKED, zeros, mosaic.zeros((TILE, dim))
             peak, total, weighted = step(last - 1, lax.fori_loop(first, last - 1, step, start), final=True)
             mosaic.store(totals_gmem.at[tile, head, split], peak + jnp.log(total))
@@ -160,9 +159,9 @@ def _attend_tiles(
     shape = tuple(grid.values())
     return mosaic.launch(
         kernel,
-        kernels,
+        card,
         name="decode_attention" if decoding else "prefill_attention",
         grid=grid,
         out=(jax.ShapeDtypeStruct((*shape, kept, dim), q.dtype), jax.ShapeDtypeStruct((*shape, TILE), jnp.float32)),
-        scratch=[*[plgpu.SMEM((TILE, dim), q.dtype, transforms=SWIZZLED)] * 3, Copies.barriers(2, 1, kernels)],
+        scratch=[*[plgpu.SMEM((TILE, dim), q.dtype, transforms=SWIZZLED)] * 3, Copies.barriers(2, 1, card)],
     )(q, tiles, pool.reshape(-1, 2 * kv_heads * dim), table)

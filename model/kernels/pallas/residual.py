@@ -6,12 +6,11 @@ import jax
 from jax import lax
 
 from ...config import ModelConfig
-from .. import Kernels
-from . import mosaic
+from . import Card, mosaic
 
 
 def add_norm(
-    x: jax.Array, parts: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig, kernels: Kernels
+    x: jax.Array, parts: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig, card: Card
 ) -> tuple[jax.Array, jax.Array]:
     layout = mosaic.flat_layout(x.shape[1], widest=4)
 
@@ -25,4 +24,4 @@ def add_norm(
         mosaic.store(sum_gmem.at[row], vector)
 
     out = jax.ShapeDtypeStruct(x.shape, x.dtype), mosaic.with_spare_rows(len(x), x.shape[1], dtype)
-    return mosaic.launch(kernel, kernels, name="add_norm", grid={"row": len(x)}, out=out)(x, parts, weight)
+    return mosaic.launch(kernel, card, name="add_norm", grid={"row": len(x)}, out=out)(x, parts, weight)

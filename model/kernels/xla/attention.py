@@ -1,42 +1,43 @@
-"""The attention token mixer: causal and grouped, over paged keys and values.
+"""Attention over paged keys and values.
 
 The loops run as far as the live rows and their contexts reach, a fixed bite at a time, so that neither time nor
 scratch memory follows the size of the pool or the context limit.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ...backend import total
 from ...cache import NO_SLOT, Batch, read, write
-from ...config import rope
 from ...context import Context
 from ...weights.params import Attention
-from .. import Kernels
-from .linear import contract, total
+from . import rope
+from .linear import contract
 from .norm import rms_norm
 
 _MASKED = -1e30  # finite, so that a row with nothing to see gives no NaN
 
 
-def bite(kernels: Kernels) -> tuple[int, int, int]:
+def bite(gpu: bool) -> tuple[int, int, int]:
     """The decoding rows or prompt blocks, and the tokens of context, that one turn of a loop takes."""
-    return (64, 16, 512) if kernels.gpu else (4, 4, 128)
+    return (64, 16, 512) if gpu else (4, 4, 128)
 
 
 def mix(
-    p: Attention, pool: jax.Array | None, parts: jax.Array, x: jax.Array, context: Context
+    p: Attention,
+    pool: jax.Array | None,
+    parts: jax.Array,
+    x: jax.Array,
+    context: Context,
+    paged: Callable[..., jax.Array] | None = None,
 ) -> tuple[jax.Array | None, jax.Array]:
-    """All between the projections. `parts` are those of `p.qkv`, and x is its input. Both may have spare rows.
-
-    Returns the pool and [rows, heads * dim], with 0 for padding and maybe with spare rows.
-    """
-    config, kernels, batch, rows = context.config, context.kernels, context.batch, context.rows
-    if "attention" in kernels.pallas and pool is not None and batch is not None and batch.blocks is None:
-        from ..pallas.attention_step import attention_step
-
-        return attention_step(p, pool, parts, context)
-
+    """`Backend.attention`. `paged` is a kernel to use in place of `attend`."""
+    config, batch, rows = context.config, context.batch, context.rows
+    paged = paged or functools.partial(attend, gpu=context.backend.gpu)
     a = config.attention
     q, k, v = jnp.split(total(parts, rows), [a.query_width, a.query_width + a.kv_width], axis=-1)
     q, gate = jnp.split(q.reshape(rows, a.heads, -1), [a.head_dim], axis=-1)
@@ -50,18 +51,13 @@ def mix(
     else:
         pages = jnp.where(batch.slots == NO_SLOT, -1, batch.pages)
         pool = write(pool, (pages, batch.positions % pool.shape[1]), jnp.stack([k, v], axis=1))
-        out = attend(q, pool, context.table, batch, kernels)
+        out = paged(q, pool, context.table, batch)
     return pool, (out * jax.nn.sigmoid(gate) if a.gated else out).reshape(rows, -1)
 
 
-def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, kernels: Kernels) -> jax.Array:
+def attend(q: jax.Array, pool: jax.Array, table: jax.Array, batch: Batch, gpu: bool) -> jax.Array:
     """q: [rows, heads, dim]. The pool already holds the batch's own tokens. Returns q's shape, with 0 for padding."""
-    if "attention" in kernels.pallas:
-        from ..pallas import paged_attention
-
-        return paged_attention.attend(q, pool, table, batch, kernels)
-
-    rows_at_once, blocks_at_once, span = bite(kernels)
+    rows_at_once, blocks_at_once, span = bite(gpu)
     block_size = pool.shape[1]
 
     def run(out: jax.Array, count: jax.Array, starts: jax.Array, lengths: jax.Array, width: int, n: int) -> jax.Array:

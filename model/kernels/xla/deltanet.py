@@ -1,13 +1,10 @@
-"""The Gated DeltaNet token mixer: a short causal convolution, then the gated delta rule in float32.
-
-For each token, a head's state S [value, key] decays, is corrected towards giving v for k, and is read with q:
-
-    S = exp(g) S;    S = S + beta (v - S k) k^T;    out = S q
+"""DeltaNet: a token at a time for decoding rows, and a block at a time, as matrix products, for prompts.
 
 In the loops here, a turn reads the next turn's state after it has written its own. With the read first, XLA fuses it
 into work that follows the write, and then keeps a copy of the whole pool for it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,40 +12,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...backend import total
 from ...cache import NO_SLOT, Batch, Blocks, RecurrentState, read, write
 from ...config import DeltaNetConfig
 from ...context import Context
 from ...weights.params import DeltaNet
-from .. import Kernels
-from .linear import contract, matmul, total
+from .linear import contract
 from .norm import unit_rms
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
     qkv: jax.Array  # [rows, channels]
     log_decay: jax.Array  # [rows, heads]
     beta: jax.Array  # [rows, heads]
     taps: jax.Array  # [taps, channels]
 
 
-def rows_at_once(kernels: Kernels) -> int:
+def rows_at_once(gpu: bool) -> int:
     """The states that the plain version of a decode step holds in scratch memory."""
-    return 32 if kernels.gpu else 1
+    return 32 if gpu else 1
 
 
 def mix(
-    p: DeltaNet, pool: RecurrentState | None, parts: jax.Array, x: jax.Array, context: Context
+    p: DeltaNet,
+    pool: RecurrentState | None,
+    parts: jax.Array,
+    x: jax.Array,
+    context: Context,
+    decode: Callable[..., tuple[RecurrentState, jax.Array]] | None = None,
+    prefill: Callable[..., tuple[RecurrentState, jax.Array]] | None = None,
 ) -> tuple[RecurrentState | None, jax.Array]:
-    """All between the projections. `parts` are those of `p.qkvz`, and x is its input. Both may have spare rows.
-
-    Returns the pool and [rows, value width], with 0 for padding and maybe with spare rows.
-    """
-    d, kernels, batch, rows = context.config.deltanet, context.kernels, context.batch, context.rows
+    """`Backend.deltanet`. `decode` and `prefill` are kernels to use for the decoding rows and for the prompts."""
+    d, backend, batch, rows = context.config.deltanet, context.backend, context.batch, context.rows
     assert d is not None
     qkv, z = jnp.split(total(parts, rows), [d.conv_width], axis=-1)
-    b, a = jnp.split(matmul(x[:rows], p.gates.weight, kernels), 2, axis=-1)
+    gates = backend.partial_sums(x[:rows], p.gates.weight, jnp.float32)
+    b, a = jnp.split(total(gates, rows), 2, axis=-1)
     log_decay = -jnp.exp(p.a_log) * jax.nn.softplus(a + p.dt_bias)
-    inputs = _Inputs(qkv.astype(x.dtype), log_decay, jax.nn.sigmoid(b), p.conv[:, 0].T)
+    inputs = Inputs(qkv.astype(x.dtype), log_decay, jax.nn.sigmoid(b), p.conv[:, 0].T)
 
     def gated(out: jax.Array) -> jax.Array:
         return (unit_rms(out, context.config.norm_eps) * p.norm).reshape(len(out), -1) * jax.nn.silu(z[: len(out)])
@@ -57,12 +58,10 @@ def mix(
         return None, gated(_mix_sequence(inputs, d, context.block_size))
     most = min(rows, len(pool.state))
     slots = jnp.where(jnp.arange(most) < batch.decodes, batch.slots[:most], NO_SLOT)
-    if "delta_step" in kernels.pallas:
-        from ..pallas.delta_step import delta_step
-
-        pool, decoded = delta_step(p, pool, slots, parts, x, context)
+    if decode:
+        pool, decoded = decode(p, pool, slots, parts, x, context)
     else:
-        pool, out = _decode(pool, slots, inputs, d, kernels)
+        pool, out = _decode(pool, slots, inputs, d, backend.gpu)
         decoded = jnp.where(slots[:, None] == NO_SLOT, 0, gated(out))
     if batch.blocks is None and most == rows:
         return pool, decoded
@@ -70,32 +69,22 @@ def mix(
     if batch.blocks is None:
         return pool, decoded
     blocks = batch.blocks.at_most(rows // context.block_size + len(pool.state))
-    if "delta_scan" in kernels.pallas:
-        from ..pallas.delta_scan import convolve, delta_scan
-
-        owners, group = batch.slots[blocks.starts], d.value_heads // d.key_heads
-        window, convolved = convolve(pool.window, inputs.qkv, inputs.taps, blocks, owners)
-        q, k, v = _split_heads(convolved, d)
-        vectors = q[:, ::group], k[:, ::group], v, inputs.log_decay, inputs.beta
-        state, out = delta_scan(pool.state, blocks, owners, *vectors, kernels=kernels)
-        pool = RecurrentState(state, window)
-    else:
-        pool, out = _prefill(pool, batch, blocks, inputs, d, context.block_size)
+    pool, out = (prefill or _prefill)(pool, batch, blocks, inputs, d, context.block_size)
     return pool, jnp.where(blocks.places(rows)[2][:, None], gated(out), decoded)
 
 
 def _decode(
-    pool: RecurrentState, slots: jax.Array, inputs: _Inputs, config: DeltaNetConfig, kernels: Kernels
+    pool: RecurrentState, slots: jax.Array, inputs: Inputs, config: DeltaNetConfig, gpu: bool
 ) -> tuple[RecurrentState, jax.Array]:
     qkv, log_decay, beta = (a[: len(slots)] for a in inputs[:3])
     seen = jnp.concatenate([read(pool.window, slots, qkv.dtype), qkv[:, None]], axis=1)
-    q, k, v = _split_heads((seen * inputs.taps).sum(axis=1), config)
-    state, out = _one_token(pool.state, slots, q, k, v, jnp.exp(log_decay), beta, kernels)
+    q, k, v = split_heads((seen * inputs.taps).sum(axis=1), config)
+    state, out = _one_token(pool.state, slots, q, k, v, jnp.exp(log_decay), beta, gpu)
     return RecurrentState(state, write(pool.window, slots, seen[:, 1:])), out
 
 
 def _prefill(
-    pool: RecurrentState, batch: Batch, blocks: Blocks, inputs: _Inputs, config: DeltaNetConfig, block_size: int
+    pool: RecurrentState, batch: Batch, blocks: Blocks, inputs: Inputs, config: DeltaNetConfig, block_size: int
 ) -> tuple[RecurrentState, jax.Array]:
     qkv, log_decay, beta, taps = inputs
 
@@ -113,7 +102,7 @@ def _prefill(
         # The rows past the block's end are another sequence's. With g and beta at 0 they leave the state alone.
         x, g, b = (jnp.where(live[:, None], read(a, index, a.dtype), 0) for a in (qkv, log_decay, beta))
         seen = jnp.concatenate([before.window, x])
-        state, result = delta_chunk(before.state, *_split_heads(_convolve(seen, taps), config), g, b)
+        state, result = delta_chunk(before.state, *split_heads(_convolve(seen, taps), config), g, b)
         window = lax.dynamic_slice_in_dim(seen, length, len(taps) - 1)
         for slot in (batch.slots[start], blocks.copies[i]):
             pool = RecurrentState(write(pool.state, slot, state), write(pool.window, slot, window))
@@ -124,10 +113,10 @@ def _prefill(
     return pool, out
 
 
-def _mix_sequence(inputs: _Inputs, config: DeltaNetConfig, block_size: int) -> jax.Array:
+def _mix_sequence(inputs: Inputs, config: DeltaNetConfig, block_size: int) -> jax.Array:
     """For the rows of one whole sequence, with no pool and with a gradient."""
     qkv, log_decay, beta, taps = inputs
-    q, k, v = _split_heads(_convolve(jnp.pad(qkv, ((len(taps) - 1, 0), (0, 0))), taps), config)
+    q, k, v = split_heads(_convolve(jnp.pad(qkv, ((len(taps) - 1, 0), (0, 0))), taps), config)
 
     def in_blocks(a: jax.Array) -> jax.Array:
         return jnp.pad(a, [(0, -len(a) % block_size)] + [(0, 0)] * (a.ndim - 1)).reshape(-1, block_size, *a.shape[1:])
@@ -145,7 +134,7 @@ def _convolve(inputs: jax.Array, taps: jax.Array) -> jax.Array:
     return (jnp.stack([inputs[j : j + rows] for j in range(len(taps))], axis=1) * taps).sum(axis=1)
 
 
-def _split_heads(convolved: jax.Array, config: DeltaNetConfig) -> tuple[jax.Array, jax.Array, jax.Array]:
+def split_heads(convolved: jax.Array, config: DeltaNetConfig) -> tuple[jax.Array, jax.Array, jax.Array]:
     """convolved: float32 [rows, channels]. Returns q, k and v, each [rows, value heads, dim]."""
     key_width = config.key_heads * config.key_dim
     q, k, v = jnp.split(jax.nn.silu(convolved), [key_width, 2 * key_width], axis=-1)
@@ -166,14 +155,14 @@ def _one_token(
     v: jax.Array,
     decay: jax.Array,
     beta: jax.Array,
-    kernels: Kernels,
+    gpu: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """One token for each row, in place. A row with NO_SLOT changes nothing and gives zeros.
 
     pool: [slots, heads, value, key]. slots: [rows]. q, k: [rows, heads, key]. v: [rows, heads, value].
     decay, beta: [rows, heads]. All are float32 but `slots`. Returns the pool and [rows, heads, value].
     """
-    n = min(rows_at_once(kernels), len(slots))
+    n = min(rows_at_once(gpu), len(slots))
 
     def slots_of(i: jax.Array | int) -> jax.Array:
         rows = i * n + jnp.arange(n)

@@ -5,35 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...weights.int4 import TILE_OUT, Int4Weight, Stack, Weight, dequantize
-from .. import Kernels
-
-# The int4 kernel unpacks the weights anew for each tile of rows. With more rows than this, XLA unpacks them once.
-MOST_KERNEL_ROWS = 256
+from ...weights.int4 import Int4Weight, dequantize
 
 
-def matmul(x: jax.Array, weight: Weight, kernels: Kernels) -> jax.Array:
-    """Returns float32 [rows, out]."""
-    return total(_parts(x, weight, kernels, jnp.float32), len(x))
-
-
-def partial_sums(x: jax.Array, weight: Weight, kernels: Kernels) -> jax.Array:
-    """Returns parts. If there is only one, it may be rounded to x's dtype."""
-    return _parts(x, weight, kernels, x.dtype)
-
-
-def total(parts: jax.Array, rows: int) -> jax.Array:
-    """Returns float32 [rows, out]."""
-    return parts[:, :rows].astype(jnp.float32).sum(0)
-
-
-def swiglu(x: jax.Array, weight: Weight, kernels: Kernels) -> jax.Array:
-    """The weight is a gate projection above an up projection. Returns [rows, out / 2], maybe with spare rows."""
-    if isinstance(weight, Int4Weight) and _in_kernel(x, kernels) and weight.shape[0] % TILE_OUT == 0:
-        from ..pallas import int4_matmul
-
-        return int4_matmul.swiglu(*_in_order(x, weight), kernels)
-    return gate(total(partial_sums(x, weight, kernels), len(x)))
+def partial_sums(x: jax.Array, weight: jax.Array | Int4Weight, dtype: Any, gpu: bool) -> jax.Array:
+    if isinstance(weight, Int4Weight):
+        x, weight = in_order(x, weight)
+        # Adding a zero that depends on x keeps the unpacking here. Otherwise XLA moves it out of the decode loop, and
+        # holds every matrix unpacked at once.
+        weight = dequantize(weight.replace(packed=weight.packed + (jnp.isnan(x[0, 0]) & jnp.isinf(x[0, 0]))))
+    if gpu:
+        return contract("ri,oi->ro", x, weight, dtype)[None]
+    return _on_cpu(x, weight).astype(dtype)[None]
 
 
 def gate(both: jax.Array) -> jax.Array:
@@ -41,29 +24,9 @@ def gate(both: jax.Array) -> jax.Array:
     return jax.nn.silu(gates) * values
 
 
-def _in_kernel(x: jax.Array, kernels: Kernels) -> bool:
-    return "int4_matmul" in kernels.pallas and len(x) <= MOST_KERNEL_ROWS
-
-
-def _in_order(x: jax.Array, weight: Int4Weight) -> tuple[jax.Array, Int4Weight]:
+def in_order(x: jax.Array, weight: Int4Weight) -> tuple[jax.Array, Int4Weight]:
+    """x with its inputs in the order of the weight's columns."""
     return x if weight.order is None else x[:, weight.order], weight.replace(order=None)
-
-
-def _parts(x: jax.Array, weight: Weight, kernels: Kernels, dtype: Any) -> jax.Array:
-    if isinstance(weight, Stack):
-        return jnp.concatenate([matmul(x, piece, kernels) for piece in weight.pieces], axis=1).astype(dtype)[None]
-    if isinstance(weight, Int4Weight):
-        x, weight = _in_order(x, weight)
-        if _in_kernel(x, kernels):
-            from ..pallas import int4_matmul
-
-            return int4_matmul.partial_sums(x, weight, kernels)
-        # Adding a zero that depends on x keeps the unpacking here. Otherwise XLA moves it out of the decode loop, and
-        # holds every matrix unpacked at once.
-        weight = dequantize(weight.replace(packed=weight.packed + (jnp.isnan(x[0, 0]) & jnp.isinf(x[0, 0]))))
-    if kernels.gpu:
-        return contract("ri,oi->ro", x, weight, dtype)[None]
-    return _on_cpu(x, weight).astype(dtype)[None]
 
 
 def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -5,9 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ...backend import total
 from ...config import ModelConfig
-from .. import Kernels
-from .linear import total
 
 
 def rms_norm(x: jax.Array, weight: jax.Array, config: ModelConfig) -> jax.Array:
@@ -20,12 +19,7 @@ def unit_rms(x: jax.Array, eps: float) -> jax.Array:
 
 
 def add_norm(
-    x: jax.Array, parts: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig, kernels: Kernels
+    x: jax.Array, parts: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig
 ) -> tuple[jax.Array, jax.Array]:
-    """x: float32 [rows, hidden]. Returns x plus any parts, and the norm of that in `dtype`, maybe with spare rows."""
-    if "add_norm" in kernels.pallas:
-        from ..pallas import residual
-
-        return residual.add_norm(x, parts, weight, dtype, config, kernels)
     x = x if parts is None else x + total(parts, len(x))
     return x, rms_norm(x, weight, config).astype(dtype)

@@ -1,0 +1,116 @@
+"""Checks the native kernels against XLA before their first use on a machine.
+
+It runs in a child process, because machine code that the processor, the system or a new JAX can't take ends the process.
+"""
+
+import dataclasses
+import functools
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import llvmlite
+import numpy as np
+
+from .. import decoder
+from ..backend import Backend
+from ..cache import make_cache
+from ..config import AttentionConfig, DeltaNetConfig, ModelConfig
+from ..kernels.native import isa
+from ..layers.linear import matmul
+from ..weights import int4
+from ..weights.formats import WeightFormat, build_parts
+from ..weights.params import Spec
+from . import verdicts
+from .examples import example_batch, normal
+from .native import Cpu, Native
+from .xla import Xla
+
+DEADLINE = 180  # seconds
+
+_HYBRID = ModelConfig(
+    vocab_size=80,
+    hidden_size=64,
+    mlp_width=64,
+    mixers=("deltanet", "attention"),
+    attention=AttentionConfig(heads=2, kv_heads=1, head_dim=32, frequencies=(1.0, 0.1), qk_norm=True, gated=True),
+    deltanet=DeltaNetConfig(key_heads=1, value_heads=2, key_dim=16, value_dim=16, conv_taps=4),
+    max_positions=512,
+    norm_eps=1e-6,
+)
+
+
+def check_once(folder: Path) -> str | None:
+    """What keeps the native kernels from running here, if anything."""
+    facts = llvmlite.__version__, isa.choose(), sorted(isa.host_features())
+    return verdicts.check_once("native", facts, _check_in_child, folder)
+
+
+def _check_in_child() -> str | None:
+    command = [sys.executable, "-P", "-m", __name__]
+    # The reference is compiled for this one run, so it is not worth optimising.
+    settings = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=DEADLINE,
+        )
+    except subprocess.TimeoutExpired:
+        return f"their check did not end within {DEADLINE} s"
+    except OSError as error:
+        return f"their check could not start ({error})"
+    if done.returncode < 0:
+        return f"their check crashed ({signal.strsignal(-done.returncode)})"
+    if done.returncode:
+        return f"in their check, {''.join(done.stderr.strip().splitlines()[-1:])}"
+    return None
+
+
+def check(cpu: Cpu) -> str | None:
+    exact = Native(cpu=cpu)
+    rounding = dataclasses.replace(exact, bfloat16=True, int8_activations=True, int8_head=True)
+    return verdicts.compare(_step, exact, Xla(), 1e-4) or verdicts.compare(_products, rounding, Xla(), 2e-2)
+
+
+def _step(backend: Backend) -> list[Any]:
+    """Decoding rows and prompts through both mixers and the head."""
+
+    def weights(spec: Spec) -> np.ndarray:
+        return (normal(*spec.shape) / 8).astype(jnp.bfloat16).astype(np.float32)
+
+    form = WeightFormat(jnp.float32, narrow=True)
+    (params,) = build_parts(_HYBRID, form, weights, [(None, 0)], backend.lay_out)
+    batch, table = example_batch()
+    batch = batch.replace(tokens=np.arange(len(batch.tokens), dtype=np.int32))
+
+    @jax.jit
+    def run(params: Any) -> list[jax.Array]:
+        cache = make_cache(_HYBRID, jnp.float32, pages=12, slots=5, block_size=64, max_len=320, on_cpu=True)
+        _, hidden, _ = decoder.step(params, cache.replace(page_table=jnp.asarray(table)), batch, backend)
+        logits = decoder.logits(params, hidden[np.flatnonzero(batch.slots >= 0)], backend)
+        return [logits, backend.logsumexp(logits), logits[0, backend.argmax(logits)[0]]]
+
+    return run(params)
+
+
+def _products(backend: Backend) -> list[Any]:
+    x, weight = normal(7, 128), normal(128, 128).astype(jnp.bfloat16).astype(np.float32)
+    lay_out = functools.partial(backend.lay_out, form=WeightFormat(jnp.float32, narrow=True))
+    dense, packed = jnp.asarray(weight), int4.quantize(weight, 64)
+    matrices = lay_out(dense, is_head=False), lay_out(dense, is_head=True), lay_out(packed, is_head=False)
+    return [jax.jit(matmul, static_argnums=2)(x, matrix, backend) for matrix in matrices]
+
+
+if __name__ == "__main__":
+    sys.exit(check(Cpu(isa.choose(), threads=2)))

@@ -1,0 +1,135 @@
+"""The back end for CPUs. Activations are float32 between its operations, whatever the weights are held in."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..backend import Backend, total
+from ..cache import RecurrentState
+from ..config import AttentionConfig, ModelConfig
+from ..context import Context
+from ..kernels.native import attention, deltanet, ffi, norm, panels, products, reductions
+from ..kernels.native.arithmetic import Bytes, Floats, Pairs
+from ..kernels.native.ffi import Cpu
+from ..kernels.native.panels import PANEL, Panels
+from ..layers.linear import matmul
+from ..weights.formats import WeightFormat
+from ..weights.int4 import Int4Weight
+from ..weights.params import Attention, DeltaNet
+
+
+@dataclass(frozen=True, kw_only=True)
+class Native(Backend):
+    cpu: Cpu
+    bfloat16: bool = False  # the cache is bfloat16, and dense products may round their activations to it
+    int8_activations: bool = False  # int4 products round theirs
+    int8_head: bool = False  # the head has an 8-bit copy, which products read
+
+    def __str__(self) -> str:
+        threads = f"{self.cpu.threads} thread{'s' * (self.cpu.threads > 1)}"
+        rounded = ["8-bit activations"] * self.int8_activations + ["8-bit head"] * self.int8_head
+        return f"native kernels ({', '.join([self.cpu.isa.name, threads, *rounded])})"
+
+    def lay_out(self, weight: Any, form: WeightFormat, is_head: bool) -> Panels:
+        if isinstance(weight, Int4Weight):
+            return panels.of_int4(weight)
+        dtype = jnp.dtype(form.dtype)
+        exact = panels.of_dense(weight, jnp.bfloat16 if form.narrow else dtype, dtype)
+        return exact.replace(int8=panels.rounded_to_int8(weight, dtype)) if is_head and self.int8_head else exact
+
+    @property
+    def widens_weights(self) -> bool:
+        return True
+
+    def with_settings(self, **settings: Any) -> "Native":
+        return dataclasses.replace(self, **settings)
+
+    def streamed(self, weight: Panels) -> Panels:
+        return weight.int8 if self.int8_head and weight.int8 is not None else weight.replace(int8=None)
+
+    def activation_dtype(self, weights: Any) -> Any:
+        return jnp.float32
+
+    def cache_dtype(self, weights: Any) -> Any:
+        return jnp.bfloat16 if self.bfloat16 else jnp.float32
+
+    def scratch_floats(self, config: ModelConfig, form: WeightFormat, slots: int, tokens: int) -> int:
+        a = config.attention
+        return (tokens + 1) * max(2 * a.heads * a.head_dim, config.mlp_width, config.hidden_size)
+
+    @property
+    def head_rows(self) -> tuple[int, int]:
+        return 8, 32
+
+    def embed(self, table: Panels, tokens: jax.Array) -> jax.Array:
+        return products.embed(table, tokens, self.cpu)
+
+    def _arithmetic(self, weight: Panels) -> type[Floats]:
+        encoding = weight.format.encoding
+        if encoding == "int4" and self.int8_activations:
+            return Bytes
+        if encoding == "bfloat16" and self.bfloat16 and self.cpu.isa.has("avx512bf16"):
+            return Pairs
+        return Floats
+
+    def partial_sums(self, x: jax.Array, weight: Panels, dtype: Any, live: jax.Array | None = None) -> jax.Array:
+        weight = self.streamed(weight)
+        return products.multiply(x.astype(jnp.float32), weight, live, self._arithmetic(weight), self.cpu)[None]
+
+    def swiglu(self, x: jax.Array, weight: Panels, live: jax.Array | None = None) -> jax.Array:
+        if weight.shape[0] % (2 * PANEL):
+            return self.gate(matmul(x, weight, self, live))
+        return products.multiply(x.astype(jnp.float32), weight, live, self._arithmetic(weight), self.cpu, gated=True)
+
+    def gate(self, both: jax.Array) -> jax.Array:
+        return products.gate(both, self.cpu)
+
+    def add_norm(
+        self, x: jax.Array, parts: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig
+    ) -> tuple[jax.Array, jax.Array]:
+        return norm.add_norm(x, parts, weight, config, self.cpu)
+
+    def rotation(self, config: AttentionConfig, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return attention.rotation(config, positions, self.cpu)
+
+    def attention(
+        self, p: Attention, pool: jax.Array | None, parts: jax.Array, x: jax.Array, context: Context
+    ) -> tuple[jax.Array, jax.Array]:
+        assert pool is not None, "native kernels have no gradient, so whole sequences are left to XLA"
+        return attention.mix(p, pool, total(parts, context.rows), context, self.cpu)
+
+    def deltanet(
+        self, p: DeltaNet, pool: RecurrentState | None, parts: jax.Array, x: jax.Array, context: Context
+    ) -> tuple[RecurrentState, jax.Array]:
+        assert pool is not None, "native kernels have no gradient, so whole sequences are left to XLA"
+        gates = matmul(x[: context.rows], p.gates.weight, self, context.live)
+        return deltanet.mix(p, pool, total(parts, context.rows), gates, context, self.cpu)
+
+    def import_pool(self, pool: Any) -> Any:
+        if not isinstance(pool, RecurrentState):
+            return attention.to_tiles(pool)
+        return pool.replace(state=pool.state.swapaxes(2, 3).reshape(pool.state.shape))
+
+    def export_pool(self, pool: Any) -> Any:
+        if not isinstance(pool, RecurrentState):
+            return attention.from_tiles(pool)
+        slots, heads, value_dim, key_dim = pool.state.shape
+        return pool.replace(state=pool.state.reshape(slots, heads, key_dim, value_dim).swapaxes(2, 3))
+
+    def argmax(self, x: jax.Array) -> jax.Array:
+        return reductions.by_row(reductions.argmax, x, jnp.int32, self.cpu)
+
+    def all_finite(self, x: jax.Array) -> jax.Array:
+        return reductions.by_row(reductions.all_finite, x, jnp.bool_, self.cpu)
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        return reductions.by_row(reductions.row_sum, x, jnp.float32, self.cpu)
+
+    def cumsum(self, x: jax.Array) -> jax.Array:
+        return ffi.call(reductions.cumsum, self.cpu, [x], [x])[0]
+
+    def logsumexp(self, x: jax.Array) -> jax.Array:
+        return reductions.by_row(reductions.logsumexp, x, jnp.float32, self.cpu)

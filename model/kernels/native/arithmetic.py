@@ -1,0 +1,189 @@
+"""The three ways in which a product multiplies one group of weights by a tile of rows.
+
+Each has `prepare`, which stores a row's group of activations in the form that it wants, and `multiply`, which returns
+the tile's float32 sums. `words(line)` loads a line's weights, a vector for each 16 outputs of the tile.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from llvmlite import ir
+
+from . import maths
+from .buffers import Buffer
+from .code import Code
+from .panels import Format
+from .values import FLOATS, I8, I16, I32, INTS, LANES, Index, Value, maximum, where
+
+Words = Callable[[Index], list[Value]]
+Tile = list[list[Any]]  # [rows][vectors of outputs]
+_SHORTS = ir.VectorType(I16, 2 * LANES)
+
+
+class Floats:
+    """Weights are widened in registers, and meet float32 activations. It is exact for every encoding."""
+
+    dtype: Any = np.float32
+
+    def __init__(self, layout: Format) -> None:
+        self.layout = layout
+        self.row_size = layout.group  # of a prepared group, in elements of `dtype`
+
+    def accumulators(self, k: Code) -> int:
+        return k.isa.accumulators
+
+    def prepare(self, k: Code, x: Buffer, prepared: Buffer) -> None:
+        maths.copy(k, x, prepared, self.layout.group)
+
+    def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
+        sums = k.sums(height, width)
+        for line in k.range(self.layout.lines):
+            loaded = words(line)
+            for i in range(self.layout.inputs_a_word):
+                weights = [self._widen(word, i) for word in loaded]
+                if zeros:
+                    weights = [weight - zero for weight, zero in zip(weights, zeros, strict=True)]
+                column = line * self.layout.inputs_a_word + i
+                k.add_outer(sums, (x[row, column] for row in range(height)), weights)
+        return sums
+
+    def _widen(self, word: Value, i: int) -> Value:
+        """Input i of each word."""
+        match self.layout.encoding:
+            case "float32":
+                return word.view(FLOATS)
+            case "bfloat16":
+                return (word & -0x10000 if i else word << 16).view(FLOATS)
+            case "int8":
+                return (word << 24 - 8 * i >> 24).to_float()
+            case _:
+                return (word >> 8 * (i % 4) + 4 * (i // 4) & 15).to_float()
+
+
+class Pairs(Floats):
+    """Activations are rounded to bfloat16, and one instruction multiplies two of them by two bfloat16 weights."""
+
+    dtype = jnp.bfloat16
+
+    def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
+        pairs = x.view(height, self.layout.lines, dtype=np.int32)
+        halves = ir.VectorType(_BFloat(), 2 * LANES)
+        sums = k.sums(height, width)
+        for line in k.range(self.layout.lines):
+            weights = [word.view(halves) for word in words(line)]
+            for row in range(height):
+                pair = pairs[row, line].broadcast().view(halves)
+                for total, weight in zip(sums[row], weights, strict=True):
+                    total.set(k.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, weight, pair))
+        return sums
+
+
+class Bytes(Floats):
+    """Each group of activations is rounded to int8, and multiplied by int4 weights as whole numbers.
+
+    A prepared group is its bytes, and then two floats: its scale, and the sum of its bytes.
+    """
+
+    dtype = np.int8
+
+    def __init__(self, layout: Format) -> None:
+        super().__init__(layout)
+        self.row_size = layout.group + 8
+
+    def accumulators(self, k: Code) -> int:
+        return k.isa.accumulators if k.isa.has("avx512vnni") else min(k.isa.accumulators, 4)
+
+    def _facts(self, prepared: Buffer) -> Buffer:
+        return prepared.at(self.layout.group).view(2, dtype=np.float32)
+
+    def prepare(self, k: Code, x: Buffer, prepared: Buffer) -> None:
+        # As integers, the magnitudes' bits put NaN above everything. So it reaches the scale, and the result.
+        largest = k.variable(k.zeros(INTS))
+        for lanes in k.vectors(self.layout.group):
+            largest.set(maximum(largest, x[lanes].view(INTS) & 0x7FFFFFFF))
+        scale = maths.fold(largest, maximum).view(FLOATS) / 127
+        inverse = where(scale > 0, 1 / scale, 0)
+        total = k.variable(k.zeros())
+        for lanes in k.vectors(self.layout.group):
+            shifted = k.fma(x[lanes], inverse, maths.ROUNDER)
+            prepared[lanes] = shifted.view(INTS)
+            total.set(total + (shifted - maths.ROUNDER))
+        self._facts(prepared)[0] = scale.lane(0)
+        self._facts(prepared)[1] = maths.lane_sum(total)
+
+    def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
+        fours = x.view(height, self.row_size // 4, dtype=np.int32)
+
+        def add_line(sums: Tile, line: Value, add: Callable[[Code, Value, Value, Value], Value]) -> None:
+            loaded = words(line)
+            for half in range(2):
+                weights = [word >> 4 * half & 0x0F0F0F0F for word in loaded]
+                for row in range(height):
+                    four = fours[row, 2 * line + half].broadcast()
+                    for total, weight in zip(sums[row], weights, strict=True):
+                        total.set(add(k, total, weight, four))
+
+        dots = k.sums(height, width, INTS)
+        if k.isa.has("avx512vnni"):
+            for line in k.range(self.layout.lines):
+                add_line(dots, line, _add_fours)
+        else:
+            for first in k.range(0, self.layout.lines, 4):  # 16 terms of at most 15 * 127 fit in 16 bits
+                shorts = k.sums(height, width, _SHORTS)
+                for line in k.range(first, first + 4):
+                    add_line(shorts, line, _add_twos)
+                for row, column in np.ndindex(height, width):
+                    dots[row][column].set(dots[row][column] + _sum_neighbours(k, shorts[row][column]))
+
+        sums = []
+        for row in range(height):
+            facts = self._facts(x.at(row))
+            scale, total = facts[0], facts[1]
+            centred = [k.fma(-zero, total, dot.to_float()) for zero, dot in zip(zeros, dots[row], strict=True)]
+            sums.append([each * scale for each in centred])
+        return sums
+
+
+def _add_fours(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
+    """Adds to each 32-bit lane the four products of its bytes."""
+    return k.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, unsigned, signed)
+
+
+def _add_twos(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
+    """Adds to each 16-bit lane the two products of its bytes."""
+    if k.isa.has("avx2"):
+        operands = (each.view(ir.VectorType(I8, 4 * LANES)) for each in (unsigned, signed))
+        return total + _by_halves(k, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, LANES), *operands)
+    a, b = unsigned.view(_SHORTS), signed.view(_SHORTS)
+    return total + (a & 0xFF) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
+
+
+def _sum_neighbours(k: Code, shorts: Value) -> Value:
+    """Each 32-bit lane becomes the sum of its two signed halves."""
+    if k.isa.has("avx2"):
+        return _by_halves(k, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, LANES // 2), shorts, k.zeros(_SHORTS) + 1)
+    words = shorts.view(INTS)
+    return (words << 16 >> 16) + (words >> 16)
+
+
+def _by_halves(k: Code, name: str, result: Any, a: Value, b: Value) -> Value:
+    """Calls a 256-bit instruction on both halves of 512-bit operands."""
+    count = a.type.count
+    low, high = (
+        k.call(name, result, a.shuffle(h), b.shuffle(h)) for h in (range(count // 2), range(count // 2, count))
+    )
+    return low.shuffle(range(2 * result.count), high)
+
+
+class _BFloat(ir.Type):
+    """LLVM's bfloat, which llvmlite has no class for."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    __hash__ = ir.Type.__hash__

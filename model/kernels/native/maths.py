@@ -1,0 +1,83 @@
+"""Functions of vectors that several kernels need."""
+
+import math
+from collections.abc import Callable
+
+from .buffers import Buffer, Lanes
+from .code import Code
+from .values import F32, FLOATS, INTS, LANES, Value, maximum, minimum, where
+
+# Adding this to a small float rounds it to a whole number, which then stands in the low bits. A NaN stays a NaN.
+ROUNDER = 1.5 * 2**23
+_LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
+
+
+def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combines a vector's lanes, as a tree. Every lane gets the result."""
+    for distance in (8, 4, 2, 1):
+        x = combine(x, x.shuffle(i ^ distance for i in range(LANES)))
+    return x
+
+
+def lane_sum(x: Value) -> Value:
+    return fold(x, lambda a, b: a + b).lane(0)
+
+
+def lane_max(x: Value) -> Value:
+    return fold(x, maximum).lane(0)
+
+
+def masked(k: Code, x: Value, lanes: Lanes, fill: float) -> Value:
+    """x, with `fill` in the lanes that are not in use."""
+    return x if lanes.count == LANES else where(k.iota() < lanes.count, x, fill)
+
+
+def exp(k: Code, x: Value) -> Value:
+    """2^n exp(r) with |r| <= ln(2) / 2, by Taylor's series. It is exactly 1 at 0, and 0 below -87."""
+    clamped = minimum(maximum(x, -87.0), 88.0)
+    shifted = k.fma(clamped, 1 / math.log(2), ROUNDER)
+    n = shifted - ROUNDER
+    r = k.fma(n, _LN2_HIGH - math.log(2), k.fma(n, -_LN2_HIGH, clamped))
+    series = k.value(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = k.fma(series, r, 1 / math.factorial(power))
+    power_of_two = ((shifted.view(INTS) + 127) << 23).view(FLOATS)
+    return where(x < -87.0, 0.0, series * power_of_two)
+
+
+def sigmoid(k: Code, x: Value) -> Value:
+    return 1 / (1 + exp(k, -x))
+
+
+def silu(k: Code, x: Value) -> Value:
+    return x / (1 + exp(k, -x))
+
+
+def inverse_root(k: Code, x: Value) -> Value:
+    """Of a scalar."""
+    return 1 / k.call("llvm.sqrt.f32", F32, x)
+
+
+def sum_of_squares(k: Code, x: Buffer, size: int) -> Value:
+    total = k.variable(k.zeros())
+    for lanes in k.vectors(size):
+        values = x[lanes]
+        total.set(k.fma(values, values, total))
+    return lane_sum(total)
+
+
+def rms_norm(k: Code, x: Buffer, weight: Buffer, out: Buffer, size: int, eps: float, offset: float) -> None:
+    """x, weight, out: [size]. `out` may be x."""
+    scale = inverse_root(k, sum_of_squares(k, x, size) / size + eps)
+    for lanes in k.vectors(size):
+        out[lanes] = x[lanes] * scale * (weight[lanes] + offset)
+
+
+def fill(k: Code, x: Buffer, size: int, value: float) -> None:
+    for lanes in k.vectors(size):
+        x[lanes] = value
+
+
+def copy(k: Code, source: Buffer, target: Buffer, size: int) -> None:
+    for lanes in k.vectors(size):
+        target[lanes] = source[lanes]

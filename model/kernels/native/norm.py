@@ -1,0 +1,43 @@
+"""Adds a projection's output to the residual stream, and norms the sum."""
+
+import jax
+
+from ...config import ModelConfig
+from . import ffi, maths
+from .buffers import Buffer
+from .code import Kernel
+from .ffi import Cpu
+from .values import ceil_div, minimum
+
+_ROWS = 4  # in one turn, as a row takes less time than handing it to another thread
+
+
+def add_norm(
+    x: jax.Array, parts: jax.Array | None, weight: jax.Array, config: ModelConfig, cpu: Cpu
+) -> tuple[jax.Array, jax.Array]:
+    constants = {"size": x.shape[1], "eps": config.norm_eps, "offset": config.norm_offset}
+    total, normed = ffi.call(residual, cpu, [x, parts, weight], [x, x], **constants)
+    return total, normed
+
+
+def residual(
+    k: Kernel,
+    x: Buffer,
+    parts: Buffer | None,
+    weight: Buffer,
+    total: Buffer,
+    normed: Buffer,
+    *,
+    size: int,
+    eps: float,
+    offset: float,
+) -> None:
+    rows = x.shape[0]
+    for turn in k.parallel(ceil_div(rows, _ROWS)):
+        for row in k.range(turn * _ROWS, minimum((turn + 1) * _ROWS, rows)):
+            maths.copy(k, x.at(row), total.at(row), size)
+            if parts is not None:
+                for part in k.range(parts.shape[0]):
+                    for lanes in k.vectors(size):
+                        total[row, lanes] += parts[part, row, lanes]
+            maths.rms_norm(k, total.at(row), weight, normed.at(row), size, eps, offset)

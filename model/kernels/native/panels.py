@@ -1,0 +1,166 @@
+"""The layout in which native kernels read a matrix: one stream of bytes, in the order in which they use them.
+
+A panel is 64 outputs, and holds their inputs a group at a time. A group is some lines, and then any scales and zero
+points. A line has a 32-bit word for each of the 64 outputs, which holds:
+
+| Encoding | A word | Weight |
+|---|---|---|
+| float32 | one input | |
+| bfloat16 | two inputs | |
+| int8 | four inputs | q * scale |
+| int4 | eight inputs: byte j has input j in its low half, and input j + 4 in its high half | (q - zero) * scale |
+
+Outputs are padded with zeros to whole panels, and inputs to whole groups.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from ...errors import CheckpointError
+from ...weights import int4
+from ...weights.int4 import Int4Weight, LaidOut
+from . import memory
+
+PANEL = 64
+_INPUTS_A_WORD = {"float32": 1, "bfloat16": 2, "int8": 4, "int4": 8}
+_SLAB = 1 << 20  # weights that are converted at once, which a cache holds
+
+
+class Format(NamedTuple):
+    encoding: str
+    group: int  # inputs
+    scale_dtype: str | None = None
+
+    @property
+    def inputs_a_word(self) -> int:
+        return _INPUTS_A_WORD[self.encoding]
+
+    @property
+    def lines(self) -> int:
+        return self.group // self.inputs_a_word
+
+    @property
+    def record(self) -> np.dtype:
+        """One group of one panel."""
+        fields: list[Any] = [("words", np.uint32, (self.lines, PANEL))]
+        if self.scale_dtype:
+            fields.append(("scales", jnp.dtype(self.scale_dtype), PANEL))
+        if self.encoding == "int4":
+            fields.append(("zeros", np.uint8, PANEL))
+        return np.dtype(fields)
+
+    def offset(self, name: str) -> int:
+        """Of a field of `record`, in bytes."""
+        assert self.record.fields is not None
+        return self.record.fields[name][1]
+
+
+class Panels(LaidOut):
+    data: jax.Array  # uint8 [panels, groups, bytes of a record]
+    format: Format = struct.field(pytree_node=False)
+    order: jax.Array | None = None  # as in `Int4Weight`
+    int8: "Panels | None" = None  # of a head: a rounded copy that products may read instead
+
+    def plain(self) -> jax.Array | Int4Weight:
+        outputs, inputs = self.shape
+        records = np.asarray(self.data).view(self.format.record)[..., 0]
+        (device,) = self.data.devices()
+        words = _by_output(records["words"])[:outputs]
+        if self.format.encoding != "int4":
+            values = words.view(jnp.dtype(self.format.encoding))[:, :inputs]
+            return jax.device_put(values.astype(self.dtype), device)
+        q = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1).view(np.uint8).reshape(self.shape)
+        scales, zeros = (_by_output(records[name])[:outputs] for name in ("scales", "zeros"))
+        return int4.pack(*jax.device_put((q, scales, zeros), device), self.order)
+
+
+def of_dense(weight: jax.Array, held: Any, dtype: Any) -> Panels:
+    """`held` is float32 or bfloat16, and holds the weight exactly. `dtype` is what `plain` gives."""
+    encoding = jnp.dtype(held).name
+    lines = _group_for(weight.shape[1], [n * _INPUTS_A_WORD[encoding] for n in (64, 48, 32, 16)])
+    layout = Format(encoding, lines)
+
+    def fields(rows: slice) -> dict[str, np.ndarray]:
+        return {"words": _padded(np.asarray(weight)[rows].astype(held, copy=False), layout.group).view(np.uint32)}
+
+    return Panels(weight.shape, dtype, _write(weight, weight.shape, layout, fields), layout)
+
+
+def rounded_to_int8(weight: jax.Array, dtype: Any) -> Panels:
+    """Each group's largest magnitude becomes 127."""
+    layout = Format("int8", _group_for(weight.shape[1], [64, 32]), "float32")
+
+    def fields(rows: slice) -> dict[str, np.ndarray]:
+        values = _padded(np.asarray(weight)[rows].astype(np.float32), layout.group)
+        groups = values.reshape(len(values), -1, layout.group)
+        scales = np.abs(groups).max(-1) / 127
+        with np.errstate(invalid="ignore"):  # a weight that isn't finite shows in its scale
+            q = np.rint(groups / np.where(scales > 0, scales, 1)[..., None]).astype(np.int8)
+        return {"words": q.reshape(len(q), -1).view(np.uint32), "scales": scales}
+
+    return Panels(weight.shape, dtype, _write(weight, weight.shape, layout, fields), layout)
+
+
+def of_int4(weight: Int4Weight) -> Panels:
+    layout = Format("int4", weight.group_size, weight.dtype.name)
+    groups = weight.shape[1] // layout.group
+    if not isinstance(weight.zeros, jax.core.Tracer):
+        zeros = np.asarray(weight.zeros)
+        if ((zeros % 1 != 0) | (zeros < 0) | (zeros > 255))[np.isfinite(weight.scales)].any():
+            raise CheckpointError("the zero points of int4 weights must be whole numbers from 0 to 255")
+
+    def fields(rows: slice) -> dict[str, np.ndarray]:
+        q = int4.unpack_on_host(np.asarray(weight.packed)[rows])[:, : weight.shape[1]]
+        halves = np.ascontiguousarray(q).view(np.uint32)
+        with np.errstate(invalid="ignore"):  # a weight that isn't finite shows in its scale
+            zeros = np.asarray(weight.zeros)[:groups, rows].T.astype(np.uint8)
+        scales = np.asarray(weight.scales)[:groups, rows].T
+        return {"words": halves[:, ::2] | halves[:, 1::2] << 4, "scales": scales, "zeros": zeros}
+
+    return Panels(weight.shape, weight.dtype, _write(weight.packed, weight.shape, layout, fields), layout, weight.order)
+
+
+def _group_for(inputs: int, sizes: list[int]) -> int:
+    """The largest that needs no padding, or else the smallest."""
+    return next((size for size in sizes if inputs % size == 0), sizes[-1])
+
+
+def _padded(values: np.ndarray, group: int) -> np.ndarray:
+    more = -values.shape[1] % group
+    return np.pad(values, ((0, 0), (0, more))) if more else np.ascontiguousarray(values)
+
+
+def _by_output(field: np.ndarray) -> np.ndarray:
+    """[panels, ..., PANEL] as [outputs, the rest]."""
+    return np.ascontiguousarray(np.moveaxis(field, -1, 1)).reshape(len(field) * PANEL, -1)
+
+
+def _write(
+    source: jax.Array, shape: tuple[int, ...], layout: Format, fields: Callable[[slice], dict[str, np.ndarray]]
+) -> jax.Array:
+    """`fields` gives each field of the records for some outputs, as [outputs, all of its values]."""
+    outputs, inputs = shape
+    size = -(-outputs // PANEL), -(-inputs // layout.group), layout.record.itemsize
+    if isinstance(source, jax.core.Tracer):  # only the shapes are wanted
+        return jnp.zeros(size, jnp.uint8)
+    data = memory.zeros(*size)
+    records = data.view(layout.record)[..., 0]
+    for rows in _slabs(outputs, inputs):
+        for name, values in fields(rows).items():
+            target = np.moveaxis(records[name][rows.start // PANEL : -(-rows.stop // PANEL)], -1, 1)
+            if more := -len(values) % PANEL:
+                values = np.pad(values, ((0, more), (0, 0)))
+            target[...] = values.reshape(target.shape)
+    (device,) = source.devices()
+    return jax.device_put(data, device)  # a CPU device takes the pages over with no copy
+
+
+def _slabs(outputs: int, inputs: int) -> Iterator[slice]:
+    step = max(_SLAB // inputs // PANEL, 1) * PANEL
+    for start in range(0, outputs, step):
+        yield slice(start, min(start + step, outputs))

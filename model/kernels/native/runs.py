@@ -1,0 +1,45 @@
+"""A batch as the mixers' kernels see it: runs of consecutive tokens of one sequence.
+
+A decoding row is a run of one token, and a prompt's block a longer one. Both go through the same code, because a
+preempted sequence computes as a prompt the tokens that it had decoded, and must get the same bits.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ...cache import NO_SLOT, Batch
+from .buffers import Buffer
+from .values import Value
+
+
+class Run(NamedTuple):
+    start: Value  # its first row
+    length: Value  # 0 for a row that has stopped, or a block that is not in use
+    slot: Value
+    source: Value  # as in `Blocks`
+    copy: Value
+
+    @staticmethod
+    def read(runs: Buffer, index: Value) -> "Run":
+        return Run(*(runs[index, field] for field in range(len(Run._fields))))
+
+
+def runs_of(batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """int32 [most runs, fields of `Run`], with the decoding rows first, and int32 [2]: those rows, and all runs."""
+    index = jnp.arange(len(batch.slots), dtype=jnp.int32)
+    start, length, source, copy = index, jnp.ones_like(index), batch.slots, jnp.full_like(index, NO_SLOT)
+    count = batch.decodes
+    if (blocks := batch.blocks) is not None:
+        block = index - batch.decodes
+
+        def merged(of_rows: jax.Array, of_blocks: jax.Array) -> jax.Array:
+            return jnp.where(block < 0, of_rows, jnp.asarray(of_blocks).at[block].get(mode="clip"))
+
+        start, length = merged(start, blocks.starts), merged(length, blocks.lengths)
+        source, copy = merged(source, blocks.sources), merged(copy, blocks.copies)
+        count += blocks.count
+    slot = jnp.asarray(batch.slots)[start]
+    length = jnp.where(slot == NO_SLOT, 0, length)
+    return jnp.stack([start, length, slot, source, copy], axis=1), jnp.stack([batch.decodes, count])
