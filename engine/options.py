@@ -253,7 +253,7 @@ class EngineOptions(Options):
         description="auto uses the native kernels on a CPU and Pallas on a GPU. Naming them makes a missing one an error.",
     )
     num_threads: Int | None = Field(
-        default=None, ge=1, le=1024, description="For the native kernels. Unset: the cores that this process may use."
+        default=None, ge=1, le=256, description="For the native kernels. Unset: the cores that this process may use."
     )
     int8_head: bool | None = Field(
         default=None, description="Native kernels read an 8-bit copy of the head. Unset: with int4, unless in float32."

@@ -21,7 +21,7 @@ from .buffers import Buffer, Lanes
 from .code import Kernel
 from .ffi import Cpu
 from .runs import Run, runs_of
-from .values import F32, LANES, Value, ceil_div, maximum, minimum, where
+from .values import F32, LANES, Value, maximum, minimum, where
 
 TILE = LANES  # tokens
 _SPAN_TILES = 4
@@ -104,11 +104,10 @@ def attention(
         return head
 
     # Padding belongs to no run, so everything is cleared first.
-    for turn in k.parallel(ceil_div(rows, TILE)):
-        for row in k.range(turn * TILE, minimum((turn + 1) * TILE, rows)):
-            maths.fill(k, out.at(row).view(0), s.kv_heads * s.group * s.dim, 0)
+    for row in k.parallel(rows, grain=32):
+        maths.fill(k, out.at(row).view(0), s.kv_heads * s.group * s.dim, 0)
 
-    for turn in k.parallel(s.kv_heads * run_count):
+    for turn in k.parallel(s.kv_heads * run_count, grain=4):
         kv_head, run = turn // run_count, Run.read(runs, turn % run_count)
         for row in k.range(run.start, run.start + run.length):
             for member in k.range(s.group):
@@ -133,12 +132,9 @@ def attention(
                 """Past the end it gives the last tile, whose scores are then masked."""
                 return pool.at(tile_of(run.slot, minimum(position, end - 1)), kv_head)  # noqa: B023
 
+            for position in k.range(0, minimum(end, _SPAN), TILE):
+                _prefetch_keys(k, tile_at(position), s)
             for start in k.range(0, end, _SPAN):
-                with k.when(run.length.equals(1)):  # a decoding row waits for memory
-                    for position in k.range(
-                        start + where(start > 0, _SPAN, start), minimum(start + 2 * _SPAN, end), TILE
-                    ):
-                        _prefetch(k, tile_at(position), s)
                 softmax.score(own_queries, start, tile_at)
                 softmax.exponentiate(start)
                 softmax.add_values(start, minimum(start + _SPAN, end), tile_at)
@@ -177,6 +173,8 @@ class _Softmax:
                 keys = [tile_at(start + lanes.start).view(self.s.dim, TILE) for lanes in strip]
                 sums = k.sums(height, width)
                 for d in k.range(self.s.dim):
+                    for tile in keys:
+                        tile.prefetch(self.s.dim + d)  # its values
                     vectors = [tile[d, Lanes(0)] for tile in keys]
                     k.add_outer(sums, (queries[query + i, d] for i in range(height)), vectors)
                 for i, j in np.ndindex(height, width):
@@ -215,15 +213,18 @@ class _Softmax:
                 ]
                 for position in k.range(start, end, TILE):
                     values = tile_at(position).at(1).view(TILE, dim)
+                    next_keys = tile_at(position + _SPAN).view(TILE, dim)
                     for token in k.range(minimum(end - position, TILE)):
+                        for lanes in strip:
+                            next_keys.prefetch(token, lanes.start)
                         weights = (self.weights[query + i, position - start + token] for i in range(height))
                         k.add_outer(sums, weights, [values[token, lanes] for lanes in strip])
                 for i, j in np.ndindex(height, len(strip)):
                     self.sums[query + i, strip[j]] = sums[i][j]
 
 
-def _prefetch(k: Kernel, tile: Buffer, s: Sizes) -> None:
-    for at in k.range(0, 2 * TILE * s.dim, 64 // tile.dtype.itemsize):
+def _prefetch_keys(k: Kernel, tile: Buffer, s: Sizes) -> None:
+    for at in k.range(0, TILE * s.dim, 64 // tile.dtype.itemsize):
         tile.prefetch(0, at)
 
 
@@ -235,7 +236,7 @@ def rotation(config: AttentionConfig, positions: jax.Array, cpu: Cpu) -> tuple[j
 
 
 def rope(k: Kernel, positions: Buffer, frequencies: Buffer, cos: Buffer, sin: Buffer, *, scale: float) -> None:
-    for row in k.parallel(positions.shape[0]):
+    for row in k.parallel(positions.shape[0], grain=8):
         for pair in k.range(frequencies.shape[0]):
             angle = positions[row].to_float() * frequencies[pair]
             cos[row, 0, pair] = k.call("cosf", F32, angle) * scale

@@ -17,7 +17,7 @@ from llvmlite import ir
 
 from .buffers import Buffer, Lanes
 from .isa import InstructionSet
-from .values import F32, FLOATS, I8, I64, INTS, LANES, POINTER, Index, Number, Value, Variable, call, minimum
+from .values import F32, FLOATS, I8, I64, INTS, LANES, POINTER, Index, Number, Value, Variable, call, ceil_div, minimum
 
 
 class Code:
@@ -160,10 +160,10 @@ class Kernel(Code):
         super().__init__(module, "body", I64, [POINTER, I64, I64, I64], isa, checked)
         self._phases = 0
 
-    def parallel(self, count: Index) -> Iterator[Value]:
-        """A loop whose turns are shared among the threads."""
+    def parallel(self, count: Index, grain: int = 1) -> Iterator[Value]:
+        """A loop that the threads share. A turn is `grain` indices: handing one over costs about a microsecond."""
         _, phase, first, last = self.arguments
         with self.when(phase.equals(self._phases)):
-            yield from self.range(first, minimum(last, count))
-            self.leave(count)
+            yield from self.range(first * grain, minimum(last * grain, count))
+            self.leave(ceil_div(count, grain))
         self._phases += 1

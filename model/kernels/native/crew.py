@@ -1,7 +1,8 @@
 """The threads that share a kernel's parallel loops. One crew serves every engine and device of the process.
 
-A caller posts its loop on a board, with some seats, and starts on it alone. Helpers take the seats, and everyone takes
-turns of the loop by ticket. So a helper that is late, asleep or busy elsewhere delays nobody.
+A caller posts its loop on a board, with some seats, and starts on it alone. Each seat has its own stretch of the loop's
+turns, so that a thread streams memory in order. Whoever finishes its stretch takes turns from the others. So a helper
+that is late, asleep or busy elsewhere delays nobody.
 
 A loop often lasts less than it takes to wake a thread. So an idle helper watches the boards for `_LINGER_NS`, giving its
 core to any thread that wants it, and only then sleeps.
@@ -20,21 +21,25 @@ from llvmlite import ir
 from .buffers import Buffer
 from .code import Code
 from .isa import InstructionSet
-from .values import I32, I64, POINTER, VOID, Index, Value, ceil_div, maximum, minimum
+from .values import I32, I64, POINTER, VOID, Index, Value, ceil_div, minimum
 
 RUN = "headrace_run"  # void run(body, frame, threads): runs all loops of a `Kernel`'s body
 HELP = "headrace_help"  # a helper's whole life
+
+MOST_THREADS = 256  # that share one loop
 
 _LINGER_NS = 500_000
 _SPINS = 128  # between two offers to yield the core
 _BOARDS = 64  # a caller that finds none free works alone
 _MASK_WORDS = 16  # of a `cpu_set_t`
 
-# The shared memory is int64 [1 + boards, 64]. Fields that different threads write are a cache line apart.
+# The shared memory is int64 [1 + boards, _ROW]. Fields that different threads write are a cache line apart.
 # Row 0 is the crew's own.
 _HELPERS, _IN_USE, _SLEEPERS, _WANTED, _MUTEX, _CONDITION = 0, 1, 8, 16, 32, 48
 # The other rows are boards.
-_TAKEN, _SEATS, _BODY, _FRAME, _PHASE, _COUNT, _THREADS, _CORE, _TICKET, _LEFT = 0, 8, 9, 10, 11, 12, 13, 14, 16, 24
+_TAKEN, _SEATS, _BODY, _FRAME, _PHASE, _COUNT, _THREADS, _CORE, _LEFT = 0, 8, 9, 10, 11, 12, 13, 14, 16
+_TICKETS, _LINE = 32, 16  # for each seat, the next turn of its stretch. Processors fetch cache lines in pairs
+_ROW = _TICKETS + MOST_THREADS * _LINE
 
 
 class Crew:
@@ -43,7 +48,7 @@ class Crew:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
         self._libc.calloc.restype = ctypes.c_void_p
-        self.address = ceil_div(self._libc.calloc(2 + _BOARDS, 512), 64) * 64  # never freed
+        self.address = ceil_div(self._libc.calloc(2 + _BOARDS, 8 * _ROW), 128) * 128  # never freed
         self._helpers = ctypes.c_int64.from_address(self.address + 8 * _HELPERS)
         self._libc.pthread_mutex_init(ctypes.c_void_p(self.address + 8 * _MUTEX), None)
         self._libc.pthread_cond_init(ctypes.c_void_p(self.address + 8 * _CONDITION), None)
@@ -75,24 +80,24 @@ class _Row:
 
     buffer: Buffer
 
-    def address(self, field: int) -> Any:
+    def address(self, field: Index) -> Any:
         pointer = self.buffer.at(field).pointer.raw
         pointer.type = ir.PointerType(I64)  # llvmlite wants a pointee for atomics
         return pointer
 
-    def __getitem__(self, field: int) -> Value:
+    def __getitem__(self, field: Index) -> Value:
         builder = self.buffer.pointer.builder
         return Value(builder, builder.load_atomic(self.address(field), "acquire", 8))
 
-    def __setitem__(self, field: int, value: Index) -> None:
+    def __setitem__(self, field: Index, value: Index) -> None:
         self.buffer.pointer.builder.store_atomic(_raw(value), self.address(field), "release", 8)
 
-    def update(self, operation: str, field: int, value: Index) -> Value:
+    def update(self, operation: str, field: Index, value: Index) -> Value:
         """Returns what the field held before."""
         builder = self.buffer.pointer.builder
         return Value(builder, builder.atomic_rmw(operation, self.address(field), _raw(value), "acq_rel"))
 
-    def replace(self, field: int, expected: Index, value: Index) -> Value:
+    def replace(self, field: Index, expected: Index, value: Index) -> Value:
         """Compare and swap. Returns whether it swapped."""
         builder = self.buffer.pointer.builder
         outcome = builder.cmpxchg(self.address(field), _raw(expected), _raw(value), "acq_rel", "acquire")
@@ -104,7 +109,7 @@ def _raw(value: Index) -> Any:
 
 
 def _row(k: Code, shared: Any, index: Index) -> _Row:
-    return _Row(k.buffer(Value(k.builder, shared), np.int64, 1 + _BOARDS, 64).at(index))
+    return _Row(k.buffer(Value(k.builder, shared), np.int64, 1 + _BOARDS, _ROW).at(index))
 
 
 def _call_body(k: Code, body: Value, frame: Value, *arguments: Index) -> Value:
@@ -133,10 +138,14 @@ def _run(k: Code, shared: Any) -> None:
         with k.when(own.equals(0) | (count < 2)):
             _call_body(k, body, frame, phase, 0, count)
         with k.when((own > 0) & (count >= 2)):
-            job = {_BODY: body, _FRAME: frame, _PHASE: phase, _COUNT: count, _THREADS: threads, _TICKET: 0, _LEFT: 0}
+            sharing = minimum(minimum(threads, count), MOST_THREADS)
+            for seat in k.range(sharing):
+                board[_TICKETS + seat * _LINE] = count * seat // sharing
+            board[_LEFT] = 0
+            job = {_BODY: body, _FRAME: frame, _PHASE: phase, _COUNT: count, _THREADS: sharing, _CORE: _core(k)}
             for field, value in job.items():
-                board[field] = value  # type: ignore[assignment]
-            _share(k, crew, board, minimum(threads, count) - 1)
+                board[field] = value
+            _share(k, crew, board, sharing - 1)
         phase.set(phase + 1)
 
     with k.when(own > 0):
@@ -147,14 +156,13 @@ def _run(k: Code, shared: Any) -> None:
 
 def _share(k: Code, crew: _Row, board: _Row, seats: Value) -> None:
     """Offers seats at a posted loop, works on it, and waits for the helpers that came."""
-    board[_CORE] = _core(k)
     board[_SEATS] = seats
     wanted = crew.update("add", _WANTED, seats) + seats
     sleepers = crew[_SLEEPERS]
     # A helper that falls asleep just now misses this signal, and gets the next loop's.
     for _ in k.range(minimum(wanted - (crew[_HELPERS] - sleepers), sleepers)):
         k.call("pthread_cond_signal", I32, crew.address(_CONDITION))
-    _work(k, board)
+    _work(k, board, 0)
     came = seats - board.update("xchg", _SEATS, 0)
     crew.update("sub", _WANTED, seats)
     spins = k.variable(0)
@@ -166,15 +174,18 @@ def _share(k: Code, crew: _Row, board: _Row, seats: Value) -> None:
             k.call("sched_yield", I32)
 
 
-def _work(k: Code, board: _Row) -> None:
-    """Takes runs of turns that shrink towards the end: long ones stream memory well, and short ones even the load."""
+def _work(k: Code, board: _Row, own: Index) -> None:
+    """Runs the turns of a seat's own stretch, and then what is left of each other stretch."""
     body, frame, phase, count, threads = (board[field] for field in (_BODY, _FRAME, _PHASE, _COUNT, _THREADS))
-    with k.repeat() as go_on_if:
-        first = board[_TICKET]
-        go_on_if(first < count)
-        last = first + maximum((count - first) // (2 * threads), 1)
-        with k.when(board.replace(_TICKET, first, last)):
-            _call_body(k, body, frame, phase, first, last)
+    for step in k.range(threads):
+        seat = (step + own) % threads
+        ticket = _TICKETS + seat * _LINE
+        end = count * (seat + 1) // threads
+        with k.repeat() as go_on_if:
+            go_on_if(board[ticket] < end)
+            turn = board.update("add", ticket, 1)
+            go_on_if(turn < end)
+            _call_body(k, body, frame, phase, turn, turn + 1)
 
 
 def _help(k: Code, shared: Any) -> None:
@@ -189,7 +200,7 @@ def _help(k: Code, shared: Any) -> None:
             with k.when(seats > 0):
                 _leave_core(k, board[_CORE])
             with k.when(seats > 0), k.when(board.replace(_SEATS, seats, seats - 1)):
-                _work(k, board)
+                _work(k, board, seats)
                 board.update("add", _LEFT, 1)
                 spins.set(0)
         _pause(k)

@@ -102,7 +102,7 @@ def deltanet(
             for lanes in k.vectors(d.value_dim):
                 result[lanes] *= maths.silu(k, projected[row, lanes + d.conv_width + head * d.value_dim])
 
-    for row in k.parallel(out.shape[0]):  # padding belongs to no run
+    for row in k.parallel(out.shape[0], grain=32):  # padding belongs to no run
         maths.fill(k, out.at(row), d.value_width, 0)
 
     # A turn is one key head, of one decoding row or of all prompts. A block may start from an earlier one's snapshot.

@@ -7,9 +7,6 @@ from . import ffi, maths
 from .buffers import Buffer
 from .code import Kernel
 from .ffi import Cpu
-from .values import ceil_div, minimum
-
-_ROWS = 4  # in one turn, as a row takes less time than handing it to another thread
 
 
 def add_norm(
@@ -32,12 +29,10 @@ def residual(
     eps: float,
     offset: float,
 ) -> None:
-    rows = x.shape[0]
-    for turn in k.parallel(ceil_div(rows, _ROWS)):
-        for row in k.range(turn * _ROWS, minimum((turn + 1) * _ROWS, rows)):
-            maths.copy(k, x.at(row), total.at(row), size)
-            if parts is not None:
-                for part in k.range(parts.shape[0]):
-                    for lanes in k.vectors(size):
-                        total[row, lanes] += parts[part, row, lanes]
-            maths.rms_norm(k, total.at(row), weight, normed.at(row), size, eps, offset)
+    for row in k.parallel(x.shape[0], grain=8):
+        maths.copy(k, x.at(row), total.at(row), size)
+        if parts is not None:
+            for part in k.range(parts.shape[0]):
+                for lanes in k.vectors(size):
+                    total[row, lanes] += parts[part, row, lanes]
+        maths.rms_norm(k, total.at(row), weight, normed.at(row), size, eps, offset)

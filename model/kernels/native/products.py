@@ -13,7 +13,6 @@ from .panels import PANEL, Format, Panels
 from .values import LANES, Index, Value, ceil_div, maximum, minimum
 
 _MOST_ROWS = 96  # that go through a panel together. Their activations stay in the second-level cache
-_PREPARED_ROWS = 4  # in one turn of the first loop
 _AHEAD = 4096  # the least number of bytes by which prefetching leads
 _LINE_BYTES = 64  # of the processor's cache
 
@@ -60,13 +59,11 @@ def product(
     weights = weights.view(halves, panels, groups, layout.record.itemsize)
     out = out.view(rows, panels, PANEL)
 
-    for turn in k.parallel(ceil_div(rows, _PREPARED_ROWS)):
-        first = turn * _PREPARED_ROWS
-        last = minimum(first + _PREPARED_ROWS, rows)
-        for row in k.range(first, minimum(last, live)):
+    for row in k.parallel(rows, grain=8):
+        with k.when(row < live):
             for group in k.range(groups):
                 way.prepare(k, x.at(row, group), prepared.at(group, row))
-        for row in k.range(maximum(first, live), last):
+        with k.when(row >= live):
             for panel in k.range(panels):
                 maths.fill(k, out.at(row, panel), PANEL, 0)
 
@@ -141,7 +138,7 @@ def gate(both: jax.Array, cpu: Cpu) -> jax.Array:
 
 
 def swiglu(k: Kernel, both: Buffer, out: Buffer, *, width: int) -> None:
-    for row in k.parallel(both.shape[0]):
+    for row in k.parallel(both.shape[0], grain=2):
         for lanes in k.vectors(width):
             out[row, lanes] = maths.silu(k, both[row, lanes]) * both[row, lanes + width]
 

@@ -1,0 +1,44 @@
+"""What 8-bit activations and the 8-bit head add to int4's KL: `python tests/live/kl.py TEXT [MODEL [TOKENS]]`.
+
+It runs the native kernels over sequences of 256 tokens, as `headrace quantize` does for its report.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from headrace.engine import LLM, calibration
+from headrace.model import decoder
+from headrace.model.cache import NO_SLOT, Batch, Blocks, make_cache
+
+LENGTH, BLOCK = 256, 16
+
+
+@jax.jit(static_argnums=2)
+def logprobs(params, tokens, backend):
+    rows, starts = jnp.arange(LENGTH), jnp.arange(0, LENGTH, BLOCK)
+    sources = jnp.where(starts == 0, NO_SLOT, 0)
+    blocks = Blocks(jnp.int32(len(starts)), starts, starts * 0 + BLOCK, sources, starts * 0 + NO_SLOT)
+    batch = Batch(tokens, rows, rows * 0, rows // BLOCK, jnp.int32(0), blocks)
+    sizes = {"pages": len(starts), "slots": 1, "block_size": BLOCK, "max_len": LENGTH}
+    _, hidden, _ = decoder.step(params, make_cache(params.config, jnp.float32, **sizes, on_cpu=True), batch, backend)
+    return jax.nn.log_softmax(decoder.logits(params, hidden, backend))[:-1]
+
+
+def main(text, model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=16_384):
+    small = {"kernels": "native", "max_num_seqs": 1, "max_model_len": LENGTH}
+    llm = LLM(model, **small)
+    original, rounded = llm._loop.runner, LLM(model, quantization="int4", **small)._loop.runner
+    found = {(activations, head): [] for activations, head in [(0, 0), (1, 0), (0, 1), (1, 1)]}
+    for ids in calibration.read_sequences(llm._frontend, text, int(tokens) // LENGTH, LENGTH, 1):
+        exact = logprobs(original.params, ids, original.programs.backend)
+        for (activations, head), values in found.items():
+            backend = rounded.programs.backend.with_settings(int8_activations=bool(activations), int8_head=bool(head))
+            values.append(float((jnp.exp(exact) * (exact - logprobs(rounded.params, ids, backend))).sum(-1).mean()))
+    for (activations, head), values in found.items():
+        print(f"int8_activations={activations} int8_head={head}: KL {np.mean(values):.4f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
