@@ -1,6 +1,7 @@
 """The device that the engine runs on: its defaults, the memory that it offers, and JAX's compile cache."""
 
 import contextlib
+import ctypes
 import logging
 import os
 from collections.abc import Sequence
@@ -99,6 +100,12 @@ def _container_room(root: Path = Path("/sys/fs/cgroup")) -> list[float]:
             counters = dict(line.split() for line in (root / stat).read_text().splitlines())
             rooms.append(int((root / limit).read_text()) - int(counters[used]))
     return rooms
+
+
+def trim_heap() -> None:
+    """Loading and compiling leave hundreds of megabytes free in glibc's heap, which it would keep from the system."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def usable_cores(root: Path = Path("/sys/fs/cgroup")) -> int:

@@ -250,7 +250,7 @@ class EngineOptions(Options):
     )
     kernels: Literal["auto", "native", "pallas", "xla"] = Field(
         default="auto",
-        description="auto uses the native kernels on a CPU and Pallas on a GPU. Naming them makes a missing one an error.",
+        description="auto is native on a CPU and pallas on a GPU. Naming either makes a missing kernel an error.",
     )
     num_threads: Int | None = Field(
         default=None, ge=1, le=256, description="For the native kernels. Unset: the cores that this process may use."

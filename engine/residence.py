@@ -35,7 +35,8 @@ class Residence:
             held = self.held()
             shown = self._shown() if self._shown else None
             if shown is None:
-                shown = plain(held)
+                with self._spread.scope(), jax.ensure_compile_time_eval():  # the caller may be tracing
+                    shown = plain(held)
                 self._shown = weakref.ref(shown)
             return shown
 

@@ -14,6 +14,7 @@ from ..model.decoder import Probe
 from ..model.weights.params import Params
 from ..sched import Plan, Row
 from . import programs, sampler
+from .device import trim_heap
 from .lowering import Programs, Shape
 from .programs import Scored
 from .progress import Progress
@@ -107,6 +108,7 @@ class Runner:
                     bar.update(1)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        trim_heap()
 
     def admit(self, row: Row, settings: Settings, seen: np.ndarray | None, bias: np.ndarray | None) -> None:
         cache, state = self._allocated()

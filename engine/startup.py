@@ -86,6 +86,7 @@ def _start(frontend: Frontend, spread: Spread) -> Engine:
                 return fetch(spec)
 
             params = spread.join(build_parts(config, form, counted, places, backend.lay_out))
+        device.trim_heap()
         shapes = spread.shapes_on_each(params)
         runner = Runner(params, Programs(shapes, capacity.limits, capacity.max_len, backend, spread), allowed)
     loop = Loop(frontend, runner, options.seed)

@@ -144,11 +144,11 @@ class Store(Stream):
         if version != FORMAT_VERSION:
             raise BatchError(f"{self._state} has format version {brief(version)}; upgrade headrace to resume this job")
         wanted = dict(self._identity)
-        for name, now in self._rounding.items():
+        for name, setting in self._rounding.items():
             earlier[name] = rounding.get(name, False)  # release 0.1.0 never rounded, and doesn't say so
-            if now is None and earlier[name] is False:
-                self.turned_off[name] = now = False
-            wanted[name] = now
+            if setting is None and earlier[name] is False:
+                self.turned_off[name] = False
+            wanted[name] = self.turned_off.get(name, setting)
         for key in sorted(earlier.keys() | wanted.keys()):
             if (was := earlier.get(key)) != (now := wanted.get(key)):
                 was, now = ("unset" if value is None else brief(value) for value in (was, now))

@@ -1,6 +1,6 @@
 """Checks the native kernels against XLA before their first use on a machine.
 
-It runs in a child process, because machine code that the processor, the system or a new JAX can't take ends the process.
+It runs in a child process, because machine code that this machine or a new JAX can't take ends its process.
 """
 
 import dataclasses

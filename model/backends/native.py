@@ -11,7 +11,7 @@ from ..backend import Backend, total
 from ..cache import RecurrentState
 from ..config import AttentionConfig, ModelConfig
 from ..context import Context
-from ..kernels.native import attention, deltanet, ffi, norm, panels, products, reductions
+from ..kernels.native import attention, deltanet, ffi, norm, pages, panels, products, reductions, rope
 from ..kernels.native.arithmetic import Bytes, Floats, Pairs
 from ..kernels.native.ffi import Cpu
 from ..kernels.native.panels import PANEL, Panels
@@ -93,7 +93,7 @@ class Native(Backend):
         return norm.add_norm(x, parts, weight, config, self.cpu)
 
     def rotation(self, config: AttentionConfig, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return attention.rotation(config, positions, self.cpu)
+        return rope.rotation(config, positions, self.cpu)
 
     def attention(
         self, p: Attention, pool: jax.Array | None, parts: jax.Array, x: jax.Array, context: Context
@@ -110,12 +110,12 @@ class Native(Backend):
 
     def import_pool(self, pool: Any) -> Any:
         if not isinstance(pool, RecurrentState):
-            return attention.to_tiles(pool)
+            return pages.to_tiles(pool)
         return pool.replace(state=pool.state.swapaxes(2, 3).reshape(pool.state.shape))
 
     def export_pool(self, pool: Any) -> Any:
         if not isinstance(pool, RecurrentState):
-            return attention.from_tiles(pool)
+            return pages.from_tiles(pool)
         slots, heads, value_dim, key_dim = pool.state.shape
         return pool.replace(state=pool.state.reshape(slots, heads, key_dim, value_dim).swapaxes(2, 3))
 

@@ -114,7 +114,7 @@ def dequantize(weight: Int4Weight) -> jax.Array:
 class LaidOut(struct.PyTreeNode):
     """A dense or int4 matrix in a layout that is one back end's own. Only an engine holds these."""
 
-    shape: tuple[int, int] = struct.field(pytree_node=False)
+    shape: tuple[int, ...] = struct.field(pytree_node=False)
     dtype: Any = struct.field(pytree_node=False)  # that of the plain matrix, whatever its values are held in
 
     def plain(self) -> jax.Array | Int4Weight:

@@ -5,12 +5,14 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
 from ...engine.capacity import Capacity
+from ...engine.device import choose_backend
+from ...engine.options import EngineOptions
 from ...model.backend import Backend
 from ...model.backends.xla import Xla
 from ...model.config import ModelConfig
@@ -36,7 +38,7 @@ class Floors:
     matmul: float  # floating-point operations a second
 
     @staticmethod
-    def measure() -> "Floors":
+    def measure(options: EngineOptions, config: ModelConfig) -> "Floors":
         """Reads an array that no cache holds, and multiplies two large ones: bfloat16 on a GPU, float32 on a CPU."""
         gpu = jax.default_backend() != "cpu"
         calls, side, dtype = (8, 8192, jnp.bfloat16) if gpu else (1, 2048, jnp.float32)
@@ -44,19 +46,18 @@ class Floors:
         data, row = jnp.ones((1 << (17 if gpu else 15), 4096), jnp.float32), jnp.ones((1, 4096), jnp.float32)
         total = jax.jit(jnp.sum)
         reading = min(best_seconds(lambda: total(data), calls), best_seconds(lambda: product(row, data), calls))
+        bandwidth = max(data.nbytes / reading, _native_bandwidth(options, config))
         square = jax.random.normal(jax.random.key(0), (side, side), dtype)  # a GPU multiplies constants faster
-        return Floors(data.nbytes / reading, 2 * side**3 / best_seconds(lambda: product(square, square), calls))
+        return Floors(bandwidth, 2 * side**3 / best_seconds(lambda: product(square, square), calls))
 
-    def raised_by(self, backend: Backend, form: WeightFormat) -> "Floors":
-        """With what native kernels reach, if that is the back end."""
+    def with_native_product(self, backend: Backend, form: WeightFormat) -> "Floors":
+        """Native kernels multiply faster than XLA, by a factor that depends on the weights' format."""
         if isinstance(backend, Xla):
             return self
         from . import native_floors
 
-        native: Any = backend
-        reading = max(size / best_seconds(run) for size, run in native_floors.reads(native))
-        operations, run = native_floors.product(native, form)
-        return Floors(max(self.bandwidth, reading), max(self.matmul, operations / best_seconds(run, repeats=20)))
+        operations, run = native_floors.product(cast(Any, backend), form)
+        return Floors(self.bandwidth, max(self.matmul, operations / best_seconds(run, repeats=20)))
 
     def about(self) -> dict[str, float]:
         return {"read_gb_per_s": round(self.bandwidth / 1e9, 1), "matmul_tflop_per_s": round(self.matmul / 1e12, 3)}
@@ -74,6 +75,19 @@ class Floors:
         moved = capacity.decode_bytes([prompt + steps // 2] * rows) + (groups - 1) * capacity.streamed_bytes
         operations = rows * (_token_operations(config) + 2 * config.vocab_size * config.hidden_size)
         return steps * self.seconds(moved, operations)
+
+
+def _native_bandwidth(options: EngineOptions, config: ModelConfig) -> float:
+    """0 unless the options lead to native kernels."""
+    if jax.default_backend() != "cpu" or options.kernels not in ("auto", "native"):
+        return 0
+    wishes = EngineOptions(kernels=options.kernels, num_threads=options.num_threads)
+    backend = choose_backend(wishes, jax.devices()[:1], config, WeightFormat(jnp.float32))
+    if isinstance(backend, Xla):
+        return 0
+    from . import native_floors
+
+    return max(size / best_seconds(run) for size, run in native_floors.reads(cast(Any, backend)))
 
 
 def _token_operations(config: ModelConfig) -> int:

@@ -48,10 +48,10 @@ def run(values: flags.Values) -> int:
     job = {"shapes": shapes, "rows": values.rows, "dtype": "bfloat16"}
     peers = comparison.run_peers(["torch"], job).get("torch", {}) if values.compare else {}
 
-    target, floors = device.open_device(None), Floors.measure()
+    target, floors = device.open_device(None), Floors.measure(options, config)
     device.enable_compile_cache()
     backend = device.choose_backend(options, [target], config, packed)
-    floors = floors.raised_by(backend, packed)
+    floors = floors.with_native_product(backend, packed)
     turns, figures, profiles = 8 if backend.gpu else 1, [], {}
     for cases in (
         _projections(config, WeightFormat(jnp.bfloat16), backend, floors, values.rows, turns, peers.get("dense")),

@@ -75,10 +75,10 @@ class Bench:
         }
         self.peers = comparison.run_peers(("transformers", "vllm", "llama_cpp"), job) if values.compare else {}
         device.open_device(frontend.options.gpu_memory_utilization)
-        self.floors = Floors.measure()
+        self.floors = Floors.measure(frontend.options, self.config)
         self.llm = LLM(self.model, **options)
         self.backend = self.llm._loop.runner.programs.backend
-        self.floors = self.floors.raised_by(self.backend, self.llm._residence.form)
+        self.floors = self.floors.with_native_product(self.backend, self.llm._residence.form)
         self.capacity, self.now = self.llm._capacity, self.llm._loop.now  # a clock that leaves out compiling
         self._refuse_longer(longest, self.llm.max_model_len)
 

@@ -78,6 +78,16 @@ def test_auto_holds_bfloat16_and_computes_as_float32_does(folder):
     assert_same_tree(narrow.params, load_params(folder))
 
 
+def test_params_can_be_read_inside_a_callers_trace_and_mesh(folder):
+    llm, expected = tiny.engine(folder, **INT4), load_params(folder, quantization="int4")
+    kept = []
+    jax.jit(lambda: kept.append(llm.params))()
+    assert_same_tree(kept.pop(), expected)
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
+        kept.append(llm.params)
+    assert_same_tree(kept.pop(), expected)
+
+
 def test_auto_keeps_a_float32_checkpoint_whole(checkpoint):
     assert_same_tree(tiny.engine(checkpoint("qwen3_5"), dtype="auto").params, load_params(checkpoint("qwen3_5")))
 
@@ -211,5 +221,10 @@ assert not result.is_ready()
 
 
 def test_only_the_native_back_end_imports_llvmlite(folder):
-    script = "import sys; from headrace.engine import LLM; LLM(sys.argv[1], kernels='xla'); assert 'llvmlite' not in sys.modules"
+    script = """
+import sys
+from headrace.engine import LLM
+LLM(sys.argv[1], kernels="xla")
+assert "llvmlite" not in sys.modules
+"""
     run_script(script, folder)

@@ -32,12 +32,14 @@ def main(text, model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=16_384):
     original, rounded = llm._loop.runner, LLM(model, quantization="int4", **small)._loop.runner
     found = {(activations, head): [] for activations, head in [(0, 0), (1, 0), (0, 1), (1, 1)]}
     for ids in calibration.read_sequences(llm._frontend, text, int(tokens) // LENGTH, LENGTH, 1):
-        exact = logprobs(original.params, ids, original.programs.backend)
+        references = [logprobs(original.params, ids, original.programs.backend)]
         for (activations, head), values in found.items():
             backend = rounded.programs.backend.with_settings(int8_activations=bool(activations), int8_head=bool(head))
-            values.append(float((jnp.exp(exact) * (exact - logprobs(rounded.params, ids, backend))).sum(-1).mean()))
+            references.append(got := logprobs(rounded.params, ids, backend))
+            values.append([float((jnp.exp(each) * (each - got)).sum(-1).mean()) for each in references[:2]])
     for (activations, head), values in found.items():
-        print(f"int8_activations={activations} int8_head={head}: KL {np.mean(values):.4f}")
+        from_original, from_int4 = np.mean(values, axis=0)
+        print(f"int8_activations={activations} int8_head={head}: KL {from_original:.4f}, from int4 {from_int4:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One suite for each operation, over every back end and every instruction set that runs here, against NumPy in float64."""
+"""One suite for each operation, over every back end and instruction set that runs here, against NumPy in float64."""
 
 import dataclasses
 
@@ -177,8 +177,8 @@ def attend(q, kv):
 
 def mix(mixer, p, pool, projected, x, config, batch, table, backend):
     context = Context.of_batch(config, batch, table, backend, 64)
-    pool, out = jax.device_get(jax.jit(mixer)(p, backend.import_pool(pool), as_parts(projected), x, context))
-    return backend.export_pool(pool), out[: len(x)]
+    pool, out = jax.jit(mixer)(p, backend.import_pool(pool), as_parts(projected), x, context)
+    return jax.device_get((backend.export_pool(pool), out[: len(x)]))
 
 
 def check_attention(backend, prompts, heads, kv_heads, dim, pairs, qwen, dtype, rounding):

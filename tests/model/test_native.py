@@ -56,11 +56,11 @@ def test_int4_with_8_bit_activations(native, group):
 
 
 def test_an_8_bit_head(native):
-    backend, x, head = dataclasses.replace(native, int8_head=True), normal(5, 128), weights(131, 128).at[3].set(0)
+    backend, x, head = dataclasses.replace(native, int8_head=True), normal(5, 192), weights(131, 192).at[3].set(0)
     matrix = backend.lay_out(head, NARROW, True)
     # A weight that lies just between two steps may go either way.
     steps = np.abs(head).reshape(131, -1, 64).max(-1).repeat(64, 1) / 127
-    read = product(np.eye(128, dtype="f"), matrix, backend).T
+    read = product(np.eye(192, dtype="f"), matrix, backend).T
     assert (np.abs(read - head) <= steps * 0.5001).all()
     assert np.isclose(read, in_8_bits(head, 64), atol=1e-6).mean() > 0.99
     np.testing.assert_allclose(product(x, matrix, backend), x.astype(float) @ read.T, atol=1e-4)

@@ -4,7 +4,6 @@
 narrows from them. uint16 means the bits of a bfloat16, as in the cache.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from .values import F32, FLOATS, I8, I16, I32, I64, INTS, LANES, POINTER, VOID, 
 _BFLOAT16 = (np.dtype(jnp.bfloat16), np.dtype(np.uint16))
 STRAY = "headrace_stray"  # where a checked kernel sends an access that is out of bounds; see `Buffer._address`
 STRAY_BYTES = 4096
+CACHE_LINE = 64  # bytes
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Buffer:
         return Buffer(self._pointer_to(index), self.dtype, self.shape[len(index) :], self.bounds)
 
     def view(self, *shape: Any, dtype: Any = None) -> "Buffer":
-        """The same memory. Sizes that are ints give faster code, and the first size is never used."""
+        """The same memory. Sizes that are ints give faster code, and the first may be None."""
         return Buffer(self.pointer, self.dtype if dtype is None else np.dtype(dtype), shape, self.bounds)
 
     def prefetch(self, *index: Index) -> None:
@@ -94,6 +94,7 @@ class Buffer:
 
     @property
     def _element(self) -> Any:
+        assert self.dtype in (np.float32, *_BFLOAT16) or self.dtype.kind in "iub", f"kernels have no {self.dtype}"
         return F32 if self.dtype == np.float32 else ir.IntType(8 * self.dtype.itemsize)
 
     def _widened(self, value: Value) -> Value:
@@ -115,10 +116,8 @@ class Buffer:
         return value.new(value.builder.trunc(value.raw, ir.VectorType(kind, LANES) if value.is_vector else kind))
 
     def _pointer_to(self, index: tuple[Index, ...]) -> Value:
-        offset: Any = functools.reduce(
-            lambda total, axis: total + index[axis] * math.prod(self.shape[axis + 1 :]), range(len(index)), 0
-        )
-        offset = offset * self.dtype.itemsize
+        offset: Any = sum(at * math.prod(self.shape[axis + 1 :]) for axis, at in enumerate(index))
+        offset *= self.dtype.itemsize
         raw = offset.raw if isinstance(offset, Value) else I64(offset)
         return self.pointer.new(self.pointer.builder.gep(self.pointer.raw, [raw], source_etype=I8))
 

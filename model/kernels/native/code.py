@@ -9,7 +9,7 @@ A Python loop over `range` unrolls. The body of a loop over `k.range` runs once 
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -141,7 +141,7 @@ class Code:
     def sums(self, height: int, width: int, kind: Any = FLOATS) -> list[list[Variable]]:
         return [[self.variable(self.zeros(kind)) for _ in range(width)] for _ in range(height)]
 
-    def add_outer(self, sums: list[list[Variable]], scalars: Iterator[Value], vectors: list[Value]) -> None:
+    def add_outer(self, sums: list[list[Variable]], scalars: Iterable[Value], vectors: list[Value]) -> None:
         """Adds scalars[i] * vectors[j] to sums[i][j]: the step of every matrix product."""
         for row, scalar in zip(sums, scalars, strict=True):
             factor = scalar.broadcast()

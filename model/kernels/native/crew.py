@@ -4,8 +4,8 @@ A caller posts its loop on a board, with some seats, and starts on it alone. Eac
 turns, so that a thread streams memory in order. Whoever finishes its stretch takes turns from the others. So a helper
 that is late, asleep or busy elsewhere delays nobody.
 
-A loop often lasts less than it takes to wake a thread. So an idle helper watches the boards for `_LINGER_NS`, giving its
-core to any thread that wants it, and only then sleeps.
+A loop often lasts less than it takes to wake a thread. So an idle helper watches the boards for `_LINGER_NS`, giving
+its core to any thread that wants it, and only then sleeps.
 """
 
 import ctypes
@@ -25,6 +25,7 @@ from .values import I32, I64, POINTER, VOID, Index, Value, ceil_div, minimum
 
 RUN = "headrace_run"  # void run(body, frame, threads): runs all loops of a `Kernel`'s body
 HELP = "headrace_help"  # a helper's whole life
+SHARED = "headrace_crew"  # the symbol of `Crew.address`
 
 MOST_THREADS = 256  # that share one loop
 
@@ -60,9 +61,6 @@ class Crew:
             if self._libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(function), None):
                 return
             self._helpers.value += 1
-
-
-SHARED = "headrace_crew"  # the symbol of `Crew.address`
 
 
 def build(isa: InstructionSet) -> ir.Module:

@@ -15,7 +15,7 @@ from .buffers import Buffer, Lanes
 from .code import Kernel
 from .ffi import Cpu
 from .runs import Run, runs_of
-from .values import F32, Index, Value, maximum, where
+from .values import F32, LANES, Index, Value, maximum, where
 
 
 def mix(
@@ -48,21 +48,27 @@ def deltanet(
     d: DeltaNetConfig,
     eps: float,
 ) -> None:
-    group, past = d.value_heads // d.key_heads, d.conv_taps - 1
-    states = states.view(0, d.key_heads, group, d.key_dim, d.value_dim)
-    windows = windows.view(0, past, d.conv_width)
-    taps = taps.view(0)
-    decodes, run_count = counts[0], counts[1]
+    group = d.value_heads // d.key_heads
+    past = d.conv_taps - 1
+    key_width = d.key_heads * d.key_dim
+    state_size = group * d.key_dim * d.value_dim  # of one key head
+    states = states.view(None, d.key_heads, group, d.key_dim, d.value_dim)
+    windows = windows.view(None, past, d.conv_width)
+    taps = taps.view(None)
+    decodes = counts[0]
+    run_count = counts[1]
 
     def channels_of(key_head: Value) -> list[tuple[Index, int]]:
         """Where its q, its k and its values begin among the convolution's channels, and their sizes."""
-        key_width, values = d.key_heads * d.key_dim, group * d.value_dim
+        values = group * d.value_dim
         own = key_head * d.key_dim
         return [(own, d.key_dim), (key_width + own, d.key_dim), (2 * key_width + key_head * values, values)]
 
     def carry(source: Value, target: Value, key_head: Value) -> None:
         """Copies a key head's share of one slot to another. NO_SLOT gives zeros, and takes nothing."""
-        parts = [(states.view(0, states.shape[1], group * d.key_dim * d.value_dim), key_head, 0, states.at(0, 0).size)]
+        parts: list[tuple[Buffer, Index, Index, int]] = [
+            (states.view(None, d.key_heads, state_size), key_head, 0, state_size)
+        ]
         parts += [(windows, j, start, size) for j in range(past) for start, size in channels_of(key_head)]
         with k.when(~source.equals(target) & ~target.equals(NO_SLOT)):
             for pool, index, start, size in parts:
@@ -73,7 +79,7 @@ def deltanet(
     def convolved(row: Value, slot: Value, start: Index, size: int) -> Buffer:
         """Also moves the window on."""
         result = k.scratch(size)
-        newest = k.scratch(Lanes(0).count, dtype=windows.dtype)  # it is used as the window will hold it
+        newest = k.scratch(LANES, dtype=windows.dtype)  # it is used as the window will hold it
         for lanes in k.vectors(size):
             channels = lanes + start
             newest[Lanes(0)] = projected[row, channels]
@@ -108,7 +114,8 @@ def deltanet(
     # A turn is one key head, of one decoding row or of all prompts. A block may start from an earlier one's snapshot.
     sequences = decodes + where(run_count > decodes, k.value(1), 0)
     for turn in k.parallel(d.key_heads * sequences):
-        key_head, first = turn // sequences, turn % sequences
+        key_head = turn // sequences
+        first = turn % sequences
         for index in k.range(first, where(first < decodes, first + 1, run_count)):
             run = Run.read(runs, index)
             with k.when(run.length > 0):
@@ -133,12 +140,12 @@ def _delta_rule(
     for strip in k.strips(d.value_dim, max(k.isa.accumulators // 3, 1)):
         recalled = k.sums(1, len(strip))
         for i in k.range(d.key_dim):
-            k.add_outer(recalled, iter([key[i]]), [state[i, lanes] for lanes in strip])
+            k.add_outer(recalled, [key[i]], [state[i, lanes] for lanes in strip])
         corrections = [(value[lanes] - each * decay) * beta for lanes, each in zip(strip, recalled[0], strict=True)]
         answers = k.sums(1, len(strip))
         for i in k.range(d.key_dim):
             updated = [k.fma(key[i], c, state[i, lanes] * decay) for lanes, c in zip(strip, corrections, strict=True)]
-            k.add_outer(answers, iter([query[i]]), updated)
+            k.add_outer(answers, [query[i]], updated)
             for lanes, vector in zip(strip, updated, strict=True):
                 state[i, lanes] = vector
         for lanes, answer in zip(strip, answers[0], strict=True):

@@ -42,6 +42,8 @@ OFFSETS = {
 _API_VERSION = (0, 3)
 _METADATA = 1  # the type of extension with which XLA asks a handler for its version
 
+Kinds = tuple[tuple[str, int] | None, ...]  # each array's dtype and rank
+
 _lock = threading.Lock()
 
 
@@ -60,8 +62,8 @@ class Signature(NamedTuple):
     """What a kernel's code depends on. Shapes are not part of it: the kernel reads them when it runs."""
 
     kernel: Callable[..., None]
-    inputs: tuple[tuple[str, int] | None, ...]  # each dtype and rank
-    outputs: tuple[tuple[str, int], ...]
+    inputs: Kinds
+    outputs: Kinds
     constants: tuple[tuple[str, Any], ...]
 
 
@@ -78,8 +80,7 @@ def call(
     An input may be None. `outputs` are shapes, and may include scratch memory that the threads share.
     """
     operands = [*pools, *inputs]
-    kinds = [None if a is None else (np.dtype(a.dtype).name, len(a.shape)) for a in (*operands, *outputs)]
-    signature = Signature(kernel, tuple(kinds[: len(operands)]), tuple(kinds[len(operands) :]), (*constants.items(),))  # type: ignore[arg-type]
+    signature = Signature(kernel, _kinds(operands), _kinds(outputs), tuple(constants.items()))
     with _lock:
         target = _register(signature, cpu.isa, cpu.checked, cpu.folder)
         hire(cpu)
@@ -93,6 +94,10 @@ def call(
         threads=cpu.threads,
     )
     return [*arrays[len(outputs) :], *arrays[: len(outputs)]]
+
+
+def _kinds(arrays: Sequence[Any]) -> Kinds:
+    return tuple(None if a is None else (np.dtype(a.dtype).name, len(a.shape)) for a in arrays)
 
 
 @functools.cache
@@ -184,7 +189,7 @@ def _element(array: Value, index: Index) -> Value:
     return Buffer(array, np.dtype(np.int64), (0,))[index]
 
 
-def _buffers(k: Kernel, side: str, kinds: Sequence[tuple[str, int] | None]) -> list[Buffer | None]:
+def _buffers(k: Kernel, side: str, kinds: Kinds) -> list[Buffer | None]:
     listed = _follow(k.arguments[0], side)
     buffers: list[Buffer | None] = []
     given = 0

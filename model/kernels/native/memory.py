@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 
 _HUGE_PAGE = 2 << 20
-_CHUNK = 32 << 20  # arrays share a mapping of at least this size, which is freed with the last of them
+_CHUNK = 128 << 20  # arrays share a mapping of at least this size, which is freed with the last of them
 _ALIGNMENT = 64  # a CPU device takes an array over with no copy if it starts on such a boundary
 
 

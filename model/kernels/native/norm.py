@@ -1,5 +1,7 @@
 """Adds a projection's output to the residual stream, and norms the sum."""
 
+from typing import Any
+
 import jax
 
 from ...config import ModelConfig
@@ -12,7 +14,7 @@ from .ffi import Cpu
 def add_norm(
     x: jax.Array, parts: jax.Array | None, weight: jax.Array, config: ModelConfig, cpu: Cpu
 ) -> tuple[jax.Array, jax.Array]:
-    constants = {"size": x.shape[1], "eps": config.norm_eps, "offset": config.norm_offset}
+    constants: dict[str, Any] = {"size": x.shape[1], "eps": config.norm_eps, "offset": config.norm_offset}
     total, normed = ffi.call(residual, cpu, [x, parts, weight], [x, x], **constants)
     return total, normed
 

@@ -82,8 +82,8 @@ class Panels(LaidOut):
 def of_dense(weight: jax.Array, held: Any, dtype: Any) -> Panels:
     """`held` is float32 or bfloat16, and holds the weight exactly. `dtype` is what `plain` gives."""
     encoding = jnp.dtype(held).name
-    lines = _group_for(weight.shape[1], [n * _INPUTS_A_WORD[encoding] for n in (64, 48, 32, 16)])
-    layout = Format(encoding, lines)
+    sizes = [lines * _INPUTS_A_WORD[encoding] for lines in (64, 48, 32, 16)]  # up to 16 kB, for the first-level cache
+    layout = Format(encoding, _group_for(weight.shape[1], sizes))
 
     def fields(rows: slice) -> dict[str, np.ndarray]:
         return {"words": _padded(np.asarray(weight)[rows].astype(held, copy=False), layout.group).view(np.uint32)}
@@ -93,7 +93,7 @@ def of_dense(weight: jax.Array, held: Any, dtype: Any) -> Panels:
 
 def rounded_to_int8(weight: jax.Array, dtype: Any) -> Panels:
     """Each group's largest magnitude becomes 127."""
-    layout = Format("int8", _group_for(weight.shape[1], [64, 32]), "float32")
+    layout = Format("int8", _group_for(weight.shape[1], [128, 64, 32]), "float32")
 
     def fields(rows: slice) -> dict[str, np.ndarray]:
         values = _padded(np.asarray(weight)[rows].astype(np.float32), layout.group)

@@ -6,7 +6,7 @@ import numpy as np
 
 from . import ffi, maths
 from .arithmetic import Floats
-from .buffers import Buffer, Lanes
+from .buffers import CACHE_LINE, Buffer, Lanes
 from .code import Kernel
 from .ffi import Cpu
 from .panels import PANEL, Format, Panels
@@ -14,7 +14,6 @@ from .values import LANES, Index, Value, ceil_div, maximum, minimum
 
 _MOST_ROWS = 96  # that go through a panel together. Their activations stay in the second-level cache
 _AHEAD = 4096  # the least number of bytes by which prefetching leads
-_LINE_BYTES = 64  # of the processor's cache
 
 
 def multiply(
@@ -52,7 +51,9 @@ def product(
     halves: int,
 ) -> None:
     way = arithmetic(layout)
-    rows, groups, panels = x.shape[0], weights.shape[1], weights.shape[0] // halves
+    rows = x.shape[0]
+    panels = weights.shape[0] // halves
+    groups = weights.shape[1]
     live = minimum(live_rows[()], rows)
     x = x.view(rows, groups, layout.group)
     prepared = prepared.view(groups, prepared.shape[1], way.row_size)
@@ -69,9 +70,9 @@ def product(
 
     blocks = ceil_div(live, _MOST_ROWS)
     for turn in k.parallel(blocks * panels):
-        block, panel = turn // panels, turn % panels
+        panel = turn % panels
         height = ceil_div(ceil_div(live, blocks), 6) * 6  # equal blocks, of whole tiles
-        first = block * height
+        first = turn // panels * height
         count = minimum(live - first, height)
         totals = k.scratch(halves, _MOST_ROWS, PANEL)
         for half in k.range(halves):
@@ -95,7 +96,7 @@ def _add_group(k: Kernel, way: Floats, x: Buffer, first: Value, count: Value, re
     # Each load also asks for weights further on. These requests are spread over all tiles, so memory never rests.
     ahead = k.variable(max(size, _AHEAD))
     loads = layout.lines * PANEL // LANES
-    pace = minimum(ceil_div(size, loads * _passes(k, way, count)), _LINE_BYTES)
+    pace = minimum(ceil_div(size, loads * _passes(k, way, count)), CACHE_LINE)
 
     for row, height, width in k.tiles(count, way.accumulators(k), PANEL // LANES):
         for strip in k.strips(PANEL, width):
@@ -115,12 +116,13 @@ def _add_group(k: Kernel, way: Floats, x: Buffer, first: Value, count: Value, re
                 if layout.scale_dtype:
                     scale = record.at(layout.offset("scales")).view(PANEL, dtype=layout.scale_dtype)[lanes]
                 for i in range(height):
-                    before, more = totals[row + i, lanes], sums[i][column]
+                    before = totals[row + i, lanes]
+                    more = sums[i][column]
                     totals[row + i, lanes] = before + more if scale is None else k.fma(more, scale, before)
 
-    for _ in range(ceil_div(size - loads * _LINE_BYTES, _LINE_BYTES)):  # as many lines as the scales and zeros take
+    for _ in range(ceil_div(size - loads * CACHE_LINE, CACHE_LINE)):  # as many lines as the scales and zeros take
         record.prefetch(ahead)
-        ahead.set(ahead + _LINE_BYTES)
+        ahead.set(ahead + CACHE_LINE)
 
 
 def _passes(k: Kernel, way: Floats, rows: Value) -> Value:
@@ -151,7 +153,8 @@ def embed(table: Panels, tokens: jax.Array, cpu: Cpu) -> jax.Array:
 
 
 def lookup(k: Kernel, table: Buffer, tokens: Buffer, out: Buffer, *, layout: Format) -> None:
-    panels, lines = table.shape[0], table.shape[1] * layout.lines
+    panels = table.shape[0]
+    lines = table.shape[1] * layout.lines
     table = table.view(panels, lines, PANEL, layout.inputs_a_word, dtype=layout.encoding)
     out = out.view(out.shape[0], lines, layout.inputs_a_word)
     for row in k.parallel(tokens.shape[0]):

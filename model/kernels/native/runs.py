@@ -29,17 +29,14 @@ class Run(NamedTuple):
 def runs_of(batch: Batch) -> tuple[jax.Array, jax.Array]:
     """int32 [most runs, fields of `Run`], with the decoding rows first, and int32 [2]: those rows, and all runs."""
     index = jnp.arange(len(batch.slots), dtype=jnp.int32)
-    start, length, source, copy = index, jnp.ones_like(index), batch.slots, jnp.full_like(index, NO_SLOT)
+    fields = [index, jnp.ones_like(index), batch.slots, jnp.full_like(index, NO_SLOT)]  # if every row were decoding
     count = batch.decodes
     if (blocks := batch.blocks) is not None:
         block = index - batch.decodes
-
-        def merged(of_rows: jax.Array, of_blocks: jax.Array) -> jax.Array:
-            return jnp.where(block < 0, of_rows, jnp.asarray(of_blocks).at[block].get(mode="clip"))
-
-        start, length = merged(start, blocks.starts), merged(length, blocks.lengths)
-        source, copy = merged(source, blocks.sources), merged(copy, blocks.copies)
-        count += blocks.count
+        of_blocks = jnp.stack([blocks.starts, blocks.lengths, blocks.sources, blocks.copies])
+        fields = list(jnp.where(block < 0, jnp.stack(fields), of_blocks.at[:, block].get(mode="clip")))
+        count = count + blocks.count
+    start, length, source, copy = fields
     slot = jnp.asarray(batch.slots)[start]
     length = jnp.where(slot == NO_SLOT, 0, length)
     return jnp.stack([start, length, slot, source, copy], axis=1), jnp.stack([batch.decodes, count])

@@ -1,0 +1,115 @@
+"""Causal attention of one run's queries in one KV head, with a running softmax.
+
+Each query takes the context a span at a time, from position 0. A key that it may not see adds exactly nothing, so its
+result doesn't depend on the queries that are computed beside it.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from . import maths
+from .buffers import CACHE_LINE, Buffer, Lanes
+from .code import Kernel
+from .pages import TILE, Pages
+from .values import LANES, Value, maximum, minimum, where
+
+_SPAN_TILES = 4
+_SPAN = _SPAN_TILES * TILE
+
+
+class Softmax:
+    """The run has `length` tokens from position `first`, and `group` consecutive queries for each."""
+
+    def __init__(self, k: Kernel, pages: Pages, first: Value, length: Value, group: int, sums: Buffer) -> None:
+        self.k = k
+        self.pages = pages
+        self.first = first
+        self.end = first + length
+        self.group = group
+        self.count = length * group
+        most = pages.block_size * group
+        self.sums = sums  # [queries, dim]: the values so far, by their weights
+        self.weights = k.scratch(most, _SPAN)  # of the span in hand. They begin as its scores
+        self.peaks = k.scratch(most)  # the largest score so far
+        self.masses = k.scratch(most, LANES)  # the weights so far, not yet summed across lanes
+        self.shrink = k.scratch(most)  # what the span's new peak makes of the earlier weights
+
+    def attend(self, queries: Buffer) -> None:
+        """queries: [count, dim], already scaled. Afterwards a query's result is its `sums` over its `mass`."""
+        k = self.k
+        for query in k.range(self.count):
+            self.peaks[query] = -math.inf
+            self.masses[query, Lanes(0)] = 0
+            maths.fill(k, self.sums.at(query), self.pages.dim, 0)
+        # Each step below prefetches what the next one reads, and this starts them off.
+        for position in k.range(0, minimum(self.end, _SPAN), TILE):
+            keys = self.pages.keys(position)
+            for at in k.range(0, keys.size, CACHE_LINE // keys.dtype.itemsize):
+                keys.prefetch(0, at)
+        for start in k.range(0, self.end, _SPAN):
+            self._score(queries, start)
+            self._exponentiate(start)
+            self._add_values(start)
+
+    def mass(self, query: Value) -> Value:
+        return maths.lane_sum(self.masses[query, Lanes(0)])
+
+    def _keys(self, position: Value) -> Buffer:
+        """Past the end it gives the last tile again, whose scores are then masked."""
+        return self.pages.keys(minimum(position, self.end - 1))
+
+    def _score(self, queries: Buffer, start: Value) -> None:
+        k = self.k
+        dim = self.pages.dim
+        for query, height, width in k.tiles(self.count, k.isa.accumulators, _SPAN_TILES):
+            for strip in k.strips(_SPAN, width):
+                tiles = [self._keys(start + lanes.start) for lanes in strip]
+                sums = k.sums(height, width)
+                for d in k.range(dim):
+                    for keys in tiles:
+                        keys.prefetch(dim + d)  # the tile's values
+                    vectors = [keys[d, Lanes(0)] for keys in tiles]
+                    k.add_outer(sums, (queries[query + i, d] for i in range(height)), vectors)
+                for i, j in np.ndindex(height, width):
+                    self.weights[query + i, strip[j]] = sums[i][j]
+
+    def _exponentiate(self, start: Value) -> None:
+        k = self.k
+        span = [Lanes(at) for at in range(0, _SPAN, LANES)]
+        for query in k.range(self.count):
+            last = self.first + query // self.group - start  # the last key of the span that it may see
+            scores = [where(k.iota() + lanes.start <= last, self.weights[query, lanes], -math.inf) for lanes in span]
+            before = self.peaks[query].broadcast()
+            peak = maths.fold(functools.reduce(maximum, scores, before), maximum)
+            shrink = maths.exp(k, before - peak)
+            mass = self.masses[query, Lanes(0)] * shrink
+            for lanes, vector in zip(span, scores, strict=True):
+                weights = maths.exp(k, vector - peak)
+                self.weights[query, lanes] = weights
+                mass += weights
+            self.masses[query, Lanes(0)] = mass
+            self.peaks[query] = peak.lane(0)
+            self.shrink[query] = shrink.lane(0)
+
+    def _add_values(self, start: Value) -> None:
+        """It reads no value past the run's end, where the cache may hold NaN."""
+        k = self.k
+        dim = self.pages.dim
+        end = minimum(start + _SPAN, self.end)
+        for query, height, width in k.tiles(self.count, k.isa.accumulators, 4):
+            for strip in k.strips(dim, width):
+                sums = k.sums(height, len(strip))
+                for i, j in np.ndindex(height, len(strip)):
+                    sums[i][j].set(self.sums[query + i, strip[j]] * self.shrink[query + i])
+                for position in k.range(start, end, TILE):
+                    values = self.pages.values(position)
+                    next_keys = self._keys(position + _SPAN).view(TILE, dim)
+                    for token in k.range(minimum(end - position, TILE)):
+                        for lanes in strip:
+                            next_keys.prefetch(token, lanes.start)
+                        weights = (self.weights[query + i, position - start + token] for i in range(height))
+                        k.add_outer(sums, weights, [values[token, lanes] for lanes in strip])
+                for i, j in np.ndindex(height, len(strip)):
+                    self.sums[query + i, strip[j]] = sums[i][j]
