@@ -51,7 +51,7 @@ def test_int4_with_8_bit_activations(native, group):
     backend, x = dataclasses.replace(native, int8_activations=True), normal(13, 256)
     x[0], x[1, :128] = 5, 0
     packed = int4.quantize(weights(70, 256).at[0].set(1), group)
-    expected = in_8_bits(x, group) @ np.asarray(int4.dequantize(packed), float).T
+    expected = in_8_bits(x, 32) @ np.asarray(int4.dequantize(packed), float).T
     np.testing.assert_allclose(product(x, backend.lay_out(packed, NARROW, False), backend), expected, atol=2e-4)
 
 

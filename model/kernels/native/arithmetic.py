@@ -4,6 +4,7 @@ Each has `prepare`, which stores a row's group of activations in the form that i
 the tile's float32 sums. `words(line)` loads a line's weights, a vector for each 16 outputs of the tile.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from . import maths
-from .buffers import Buffer
+from .buffers import Buffer, Lanes
 from .code import Code
 from .panels import Format
 from .values import FLOATS, I8, I16, I32, INTS, LANES, Index, Value, maximum, where
@@ -81,69 +82,64 @@ class Pairs(Floats):
 
 
 class Bytes(Floats):
-    """Each group of activations is rounded to int8, and multiplied by int4 weights as whole numbers.
+    """Activations are rounded to int8, a block at a time, and multiplied by int4 weights as whole numbers.
 
-    A prepared group is its bytes, and then two floats: its scale, and the sum of its bytes.
+    A prepared group is its bytes, and then floats: each block's scale, and the sum of the rounded activations.
     """
 
     dtype = np.int8
+    BLOCK = 32  # inputs that share a scale. One large activation costs the others of its block their precision
 
     def __init__(self, layout: Format) -> None:
         super().__init__(layout)
-        self.row_size = layout.group + 8
+        self.blocks = layout.group // self.BLOCK
+        self.row_size = layout.group + 4 * (self.blocks + 1)
 
     def accumulators(self, k: Code) -> int:
         return k.isa.accumulators if k.isa.has("avx512vnni") else min(k.isa.accumulators, 4)
 
-    def _facts(self, prepared: Buffer) -> Buffer:
-        return prepared.at(self.layout.group).view(2, dtype=np.float32)
+    def _floats(self, prepared: Buffer) -> Buffer:
+        return prepared.at(self.layout.group).view(self.blocks + 1, dtype=np.float32)
 
     def prepare(self, k: Code, x: Buffer, prepared: Buffer) -> None:
-        # As integers, the magnitudes' bits put NaN above everything. So it reaches the scale, and the result.
-        largest = k.variable(k.zeros(INTS))
-        for lanes in k.vectors(self.layout.group):
-            largest.set(maximum(largest, x[lanes].view(INTS) & 0x7FFFFFFF))
-        scale = maths.fold(largest, maximum).view(FLOATS) / 127
-        inverse = where(scale > 0, 1 / scale, 0)
         total = k.variable(k.zeros())
-        for lanes in k.vectors(self.layout.group):
-            shifted = k.fma(x[lanes], inverse, maths.ROUNDER)
-            prepared[lanes] = shifted.view(INTS)
-            total.set(total + (shifted - maths.ROUNDER))
-        self._facts(prepared)[0] = scale.lane(0)
-        self._facts(prepared)[1] = maths.lane_sum(total)
+        for block in k.range(self.blocks):
+            inputs = [Lanes(block * self.BLOCK + at) for at in range(0, self.BLOCK, LANES)]
+            # As integers, the magnitudes' bits put NaN above everything. So it reaches the scale, and the result.
+            magnitudes = [x[lanes].view(INTS) & 0x7FFFFFFF for lanes in inputs]
+            scale = maths.fold(functools.reduce(maximum, magnitudes), maximum).view(FLOATS) / 127
+            inverse = where(scale > 0, 1 / scale, 0)
+            for lanes in inputs:
+                shifted = k.fma(x[lanes], inverse, maths.ROUNDER)
+                prepared[lanes] = shifted.view(INTS)
+                total.set(k.fma(shifted - maths.ROUNDER, scale, total))
+            self._floats(prepared)[block] = scale.lane(0)
+        self._floats(prepared)[self.blocks] = maths.lane_sum(total)
 
     def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
         fours = x.view(height, self.row_size // 4, dtype=np.int32)
-
-        def add_line(sums: Tile, line: Value, add: Callable[[Code, Value, Value, Value], Value]) -> None:
-            loaded = words(line)
-            for half in range(2):
-                weights = [word >> 4 * half & 0x0F0F0F0F for word in loaded]
-                for row in range(height):
-                    four = fours[row, 2 * line + half].broadcast()
-                    for total, weight in zip(sums[row], weights, strict=True):
-                        total.set(add(k, total, weight, four))
-
-        dots = k.sums(height, width, INTS)
-        if k.isa.has("avx512vnni"):
-            for line in k.range(self.layout.lines):
-                add_line(dots, line, _add_fours)
-        else:
-            for first in k.range(0, self.layout.lines, 4):  # 16 terms of at most 15 * 127 fit in 16 bits
-                shorts = k.sums(height, width, _SHORTS)
-                for line in k.range(first, first + 4):
-                    add_line(shorts, line, _add_twos)
-                for row, column in np.ndindex(height, width):
-                    dots[row][column].set(dots[row][column] + _sum_neighbours(k, shorts[row][column]))
-
-        sums = []
-        for row in range(height):
-            facts = self._facts(x.at(row))
-            scale, total = facts[0], facts[1]
-            centred = [k.fma(-zero, total, dot.to_float()) for zero, dot in zip(zeros, dots[row], strict=True)]
-            sums.append([each * scale for each in centred])
-        return sums
+        lines = self.BLOCK // self.layout.inputs_a_word
+        # Without VNNI a block's dots are 16 bits wide, which holds 16 terms of at most 15 * 127.
+        vnni = k.isa.has("avx512vnni")
+        add = _add_fours if vnni else _add_twos
+        sums = k.scratch(height, width, LANES)  # the registers are for the dots
+        for row, column in np.ndindex(height, width):
+            sums[row, column, Lanes(0)] = -zeros[column] * self._floats(x.at(row))[self.blocks]
+        for block in k.range(self.blocks):
+            dots = k.sums(height, width, INTS if vnni else _SHORTS)
+            for line in k.range(block * lines, (block + 1) * lines):
+                loaded = words(line)
+                for half in range(2):
+                    weights = [word >> 4 * half & 0x0F0F0F0F for word in loaded]
+                    for row in range(height):
+                        four = fours[row, 2 * line + half].broadcast()
+                        for dot, weight in zip(dots[row], weights, strict=True):
+                            dot.set(add(k, dot, weight, four))
+            for row, column in np.ndindex(height, width):
+                whole = dots[row][column] if vnni else _sum_neighbours(k, dots[row][column])
+                scale = self._floats(x.at(row))[block]
+                sums[row, column, Lanes(0)] = k.fma(whole.to_float(), scale, sums[row, column, Lanes(0)])
+        return [[sums[row, column, Lanes(0)] for column in range(width)] for row in range(height)]
 
 
 def _add_fours(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
