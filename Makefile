@@ -45,10 +45,13 @@ lint: .venv/installed
 test-live: test-reference test-examples test-tools
 
 # Against transformers. Python 3.11 gets JAX 0.10, whose CPU backend copies arrays in other cases, so the memory tests
-# run here too. So does the test with Flax's nnx, which the newest JAX can be too new for.
+# run here too, with those of the native kernels that depend on XLA. So does the test with Flax's nnx, which the
+# newest JAX can be too new for.
 test-reference: .venv-live/installed
 	HEADRACE_TEST_OPTIMISED=1 .venv-live/bin/pytest -q tests/live/test_transformers.py
 	.venv-live/bin/pytest -q tests/engine/test_capacity.py tests/engine/test_residence.py -k 'capacity or nnx'
+	.venv-live/bin/pytest -q tests/engine/test_same_bits.py tests/engine/test_native_engine.py tests/model/test_native.py \
+		-k 'same_bits and int4 or no_dot or offsets'
 
 test-examples: .venv-live/installed
 	.venv-live/bin/pytest -q tests/live/test_examples.py tests/engine/test_text.py

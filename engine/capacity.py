@@ -62,12 +62,12 @@ def choose_format(
     parts: int = 1,
 ) -> WeightFormat:
     rounding = options.quantization == "int4", options.group_size, options.quantize_head, tuple(options.keep_dense)
-    narrow, wide = (WeightFormat(dtype, *rounding, stored) for dtype in (jnp.bfloat16, jnp.float32))
+    half, wide = (WeightFormat(dtype, *rounding, stored) for dtype in (jnp.bfloat16, jnp.float32))
     wide.check(config)
     check_split(config, wide, parts)
     if options.dtype != "auto":
-        return wide if options.dtype == "float32" else narrow
-    return narrow if gpu or size_in_bytes(abstract_params(config, wide, parts)) > memory.allowed // 2 else wide
+        return wide if options.dtype == "float32" else half
+    return half if gpu or size_in_bytes(abstract_params(config, wide, parts)) > memory.allowed // 2 else wide
 
 
 def context_limit(config: ModelConfig, options: EngineOptions) -> int:
@@ -101,6 +101,41 @@ def plan_capacity(
     parts: int = 1,
 ) -> Capacity:
     """Every size is that on one of the `parts` devices."""
+    capacity = _plan(config, form, backend, options, defaults, memory, parts)
+    if capacity.max_len < config.max_positions and not options.max_model_len:
+        cut = capacity.max_len < context_limit(config, options)
+        why = "the longest that fits in memory" if cut else "the most that one unchunked step holds"
+        log.warning("max_model_len is %d, %s; the model's own is %d", capacity.max_len, why, config.max_positions)
+    if options.max_num_seqs and capacity.limits.slots < options.max_num_seqs:
+        log.warning("max_num_seqs is %d, not %d: the cache holds no more", capacity.limits.slots, options.max_num_seqs)
+    return capacity
+
+
+def holds_context(
+    config: ModelConfig,
+    form: WeightFormat,
+    backend: Backend,
+    options: EngineOptions,
+    defaults: Defaults,
+    memory: Memory,
+    parts: int,
+) -> bool:
+    """Whether memory leaves the context whole."""
+    try:
+        return _plan(config, form, backend, options, defaults, memory, parts).max_len == context_limit(config, options)
+    except NotEnoughMemoryError:
+        return False
+
+
+def _plan(
+    config: ModelConfig,
+    form: WeightFormat,
+    backend: Backend,
+    options: EngineOptions,
+    defaults: Defaults,
+    memory: Memory,
+    parts: int,
+) -> Capacity:
     block, length = defaults.block_size, context_limit(config, options)
     slots, budget = _step_limits(options, defaults, length)
     params = abstract_params(config, form, parts, backend.lay_out)
@@ -154,11 +189,6 @@ def plan_capacity(
     pages = slots * -(-length // block) * (4 if backend.gpu or options.kv_cache_memory_bytes else 1)
     pages = min(pages, (size - (slots + spare) * slot) // page) if page else pages
     slots, fitted = min(slots, pages), min(length, pages * block)
-    if fitted < config.max_positions and not options.max_model_len:
-        why = "the longest that fits in memory" if fitted < length else "the most that one unchunked step holds"
-        log.warning("max_model_len is %d, %s; the model's own is %d", fitted, why, config.max_positions)
-    if options.max_num_seqs and slots < options.max_num_seqs:
-        log.warning("max_num_seqs is %d, not %d: the cache holds no more", slots, options.max_num_seqs)
     budget = min(budget, slots * -(-fitted // block) * block + block)  # no step could be larger
     steps = min(defaults.decode_steps, block)
     limits = Limits(slots, pages, block, budget, options.enable_chunked_prefill, steps, bool(slot), spare)
@@ -200,7 +230,7 @@ def working_bytes(config: ModelConfig, form: WeightFormat, backend: Backend, slo
     """An upper estimate of the sampler's state and a step's scratch memory. Tests hold it against XLA's own count."""
     projections = [spec.shape for spec in specs(config) if spec.kind == "projection"]
     activations = tokens * (3 * max(out for out, _ in projections) + 8 * config.hidden_size)
-    sampling = max(slots * 8, slots * 2 + 3 * backend.head_rows[1]) * config.vocab_size
+    sampling = max(slots * 8, slots * 2 + 3 * backend.head_rows.scored) * config.vocab_size
     return 4 * (activations + sampling + backend.scratch_floats(config, form, slots, tokens))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,14 +109,20 @@ def trim_heap() -> None:
         trim(0)
 
 
-def usable_cores(root: Path = Path("/sys/fs/cgroup")) -> int:
-    """Those of the affinity mask, as far as a container's CPU quota can keep them busy."""
+def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """Those of the affinity mask, as far as the CPU quota of a container or another cgroup can keep them busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such version of cgroups, or no limit
-            quota, period = (int(word) for name in files for word in (root / name).read_text().split())
-            if quota > 0:
-                cores = min(cores, max(quota // period, 1))
+    groups = {Path()}
+    with contextlib.suppress(OSError):
+        for own in re.findall(r"^\d+:(?:|cpu|cpu,cpuacct):/(.*)$", membership.read_text(), re.MULTILINE):
+            groups |= {Path(own), *Path(own).parents}
+    for group in groups:
+        version_1 = [root / "cpu" / group / name for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+        for files in ([root / group / "cpu.max"], version_1):
+            with contextlib.suppress(OSError, ValueError):  # no such version of cgroups, or no limit
+                quota, period = (int(word) for file in files for word in file.read_text().split())
+                if quota > 0:
+                    cores = min(cores, max(quota // period, 1))
     return cores
 
 

@@ -13,7 +13,6 @@ from typing import cast
 import jax
 import numpy as np
 
-from ..model.backend import Backend
 from ..model.decoder import Probe
 from ..model.errors import HeadraceError, NotEnoughMemoryError
 from ..sched import Plan, Row, Scheduler
@@ -41,6 +40,8 @@ class Loop:
         self._in_flight: collections.deque[tuple[Call, Outcome]] = collections.deque()
         self._seeds = random.Random(seed)
         self._compile_seconds = 0.0
+        self._usual_backend = runner.programs.backend
+        self._turned_off: list[str] = []
 
     def now(self) -> float:
         """A clock that stands still while programs compile."""
@@ -110,20 +111,24 @@ class Loop:
             self._forget()
 
     @contextlib.contextmanager
-    def with_settings(self, settings: dict[str, bool]) -> Iterator[None]:
-        """Runs with other settings of the back end for a while. Nothing that is cached passes from one to the other."""
-        usual = self.runner.programs.backend
-        self._use(usual.with_settings(**settings))
+    def without(self, rounding: list[str]) -> Iterator[None]:
+        """Turns kinds of 8-bit rounding off for a while, for all requests. Several threads may ask at once."""
         try:
+            with self.lock:
+                self._turned_off += rounding
+                self._change_backend()
             yield
         finally:
-            self._use(usual)
+            with self.lock:
+                for name in rounding:
+                    self._turned_off.remove(name)
+                self._change_backend()
 
-    def _use(self, backend: Backend) -> None:
-        with self.lock:
-            if backend != self.runner.programs.backend:
-                self.empty_cache()
-                self.runner.reprogram(backend=backend)
+    def _change_backend(self) -> None:
+        backend = self._usual_backend.without(self._turned_off)
+        if backend != self.runner.programs.backend:
+            self.empty_cache()  # nothing that is cached may pass from one precision to the other
+            self.runner.reprogram(backend=backend)
 
     def stats(self) -> Stats:
         scheduler = self.scheduler

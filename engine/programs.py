@@ -115,7 +115,7 @@ def sample(
         logits = decoder.logits(params, hidden[rows], backend, live_rows(slots))
         return sampler.sample(state, logits, slots, positions, read(banned, indices, jnp.uint8), backend)
 
-    return _in_groups(backend.head_rows[0], fields, state, run)
+    return _in_groups(backend.head_rows.sampled, fields, state, run)
 
 
 class Scored(NamedTuple):
@@ -138,7 +138,7 @@ def score(params: Params, hidden: jax.Array, fields: jax.Array, *, backend: Back
         found = sampler.logprobs(logits / lax.bitcast_convert_type(temperatures, jnp.float32)[:, None], tokens, backend)
         return None, found.replace(token=jnp.where(backend.all_finite(logits), tokens, NOT_FINITE))
 
-    return _in_groups(backend.head_rows[1], fields, None, run)[1]
+    return _in_groups(backend.head_rows.scored, fields, None, run)[1]
 
 
 def pack_decode(rows: list[Row], size: int) -> np.ndarray:

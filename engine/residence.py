@@ -19,7 +19,7 @@ _NO_WEIGHTS = "sleep(level=2) discarded the weights; call update_weights first"
 
 
 class Residence:
-    """Every method takes the loop's lock, so it acts between two steps."""
+    """Every change takes the loop's lock, so it acts between two steps."""
 
     def __init__(self, loop: Loop, config: ModelConfig, form: WeightFormat) -> None:
         self._loop, self._runner, self._config, self.form = loop, loop.runner, config, form
@@ -31,14 +31,15 @@ class Residence:
 
     def params(self) -> Params:
         """In the plain layout. Where that takes a copy, it lasts for as long as a caller keeps it."""
-        with self._loop.lock:
-            held = self.held()
-            shown = self._shown() if self._shown else None
-            if shown is None:
-                with self._spread.scope(), jax.ensure_compile_time_eval():  # the caller may be tracing
-                    shown = plain(held)
-                self._shown = weakref.ref(shown)
-            return shown
+        held = self.held()
+        shown = self._shown() if self._shown else None
+        if shown is None:
+            with out_of_memory_explained(), self._spread.scope(), jax.ensure_compile_time_eval():  # a caller may trace
+                shown = plain(held)
+            with self._loop.lock:
+                if self._runner.params is held:  # steps and swaps went on meanwhile
+                    self._shown = weakref.ref(shown)
+        return shown
 
     def held(self) -> Params:
         """In the back end's layout."""
@@ -59,10 +60,11 @@ class Residence:
                 form = dataclasses.replace(form, narrow=False)  # for good, so that later swaps compile nothing
             trees = build_parts(self._config, form, weights.fetcher(form), self._runner.places, self._lay_out)
             params = self._spread.join(trees)
+            shapes = self._spread.shapes_on_each(params)
             with uninterrupted():
-                if form != self.form:
-                    self.form = form
-                    self._runner.reprogram(shapes=self._spread.shapes_on_each(params))
+                self.form = form
+                if shapes != self._runner.programs.params:  # the back end has laid them out in another way
+                    self._runner.reprogram(shapes=shapes)
                 self._runner.params, self._stowed = params, None
                 self._settle()
 

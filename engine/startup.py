@@ -11,11 +11,10 @@ import numpy as np
 from ..checkpoints.tensors import Tensors
 from ..checkpoints.weights import random_fetcher
 from ..model.backend import Backend
-from ..model.errors import NotEnoughMemoryError
 from ..model.weights.formats import WeightFormat, build_parts
 from ..model.weights.params import Spec, specs
 from . import device
-from .capacity import Capacity, choose_format, context_limit, plan_capacity
+from .capacity import Capacity, choose_format, context_limit, holds_context, plan_capacity
 from .frontend import Frontend
 from .loop import Loop, out_of_memory_explained
 from .lowering import Programs
@@ -52,17 +51,13 @@ def _start(frontend: Frontend, spread: Spread) -> Engine:
     form = choose_format(config, options, gpu, memory, tensors.packings if tensors else {}, spread.parts)
     backend = device.choose_backend(options, [each for each, _ in places], config, form)
     backend = dataclasses.replace(backend, split=bool(spread.mesh))
-    if backend.widens_weights and options.dtype == "auto" and form.dtype == jnp.float32:
-        form = dataclasses.replace(form, narrow=tensors is None or tensors.all_bfloat16)
     defaults = device.GPU_DEFAULTS if gpu else device.CPU_DEFAULTS
-    try:
-        capacity = plan_capacity(config, form, backend, options, defaults, memory, spread.parts)
-    except NotEnoughMemoryError:
-        if options.dtype != "auto" or backend.cache_dtype(form.dtype) == form.dtype:
-            raise
-        # Beside weights that are too large for float32, a float32 cache may be too.
-        backend = backend.with_settings(bfloat16=True)
-        capacity = plan_capacity(config, form, backend, options, defaults, memory, spread.parts)
+    if options.dtype == "auto" and backend.widens_weights:
+        if form.dtype == jnp.float32:  # there is room for float32 weights, but those that come narrower stay so
+            form = dataclasses.replace(form, narrow=tensors is None or tensors.all_bfloat16)
+        elif not holds_context(config, form, backend, options, defaults, memory, spread.parts):
+            backend = backend.in_bfloat16()  # there is no room for a float32 cache either
+    capacity = plan_capacity(config, form, backend, options, defaults, memory, spread.parts)
     log.info(
         "%s%s on %s%s with %s: %s",
         "int4 and " if form.any_int4 else "",

@@ -9,8 +9,9 @@ Two conventions spare a decode step the small kernels that would sit between the
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,13 @@ if TYPE_CHECKING:
 def total(parts: jax.Array, rows: int) -> jax.Array:
     """Returns float32 [rows, out]."""
     return parts[:, :rows].astype(jnp.float32).sum(0)
+
+
+class HeadRows(NamedTuple):
+    """How many rows go through the head at once, after a prefill."""
+
+    sampled: int
+    scored: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +59,17 @@ class Backend(ABC):
         """Whether it makes use of `WeightFormat.narrow`."""
         return False
 
-    def with_settings(self, **settings: bool) -> "Backend":
-        """With other settings of `Native`'s precision. A back end that lacks them stays as it is."""
+    @property
+    def rounding(self) -> dict[str, bool]:
+        """What it rounds to 8 bits, by the names of the engine's options."""
+        return {"int8_activations": False, "int8_head": False}
+
+    def without(self, rounding: Iterable[str]) -> "Backend":
+        """With those kinds of rounding off. It runs on the same laid-out weights."""
+        return self
+
+    def in_bfloat16(self) -> "Backend":
+        """With a bfloat16 cache beside bfloat16 weights."""
         return self
 
     def streamed(self, weight: Any) -> Any:
@@ -81,8 +98,7 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def head_rows(self) -> tuple[int, int]:
-        """How many rows go through the head at once: to be sampled after a prefill, and to be scored."""
+    def head_rows(self) -> HeadRows: ...
 
     @property
     def slow_to_lower(self) -> bool:

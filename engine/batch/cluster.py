@@ -98,12 +98,12 @@ class RayJob(Job):
             Progress("Generating", self._total(), "request", done=summary.resumed) as progress,
             contextlib.closing(Feed(lines, in_background=False)) as feed,
         ):
-            recipe, placement = self._recipe(), self._placement(ray)
+            recipe, placement = self._recipe(store), self._placement(ray)
             try:
                 while blocks := list(_round(feed)):
                     for done in self._results(ray, blocks, recipe, placement):
                         if not begun:  # only now is the job sure to go ahead
-                            store.begin()
+                            store.begin(self._allowed_rounding())
                             begun = True
                         self._write(done, store)
                         rate = summary.completion_tokens / (time.perf_counter() - start)
@@ -134,9 +134,10 @@ class RayJob(Job):
         )
         return {"compute": pool, "num_gpus": each, "num_cpus": min(resources.get("CPU", 0) // replicas, 1)}
 
-    def _recipe(self) -> _Recipe:
+    def _recipe(self, store: Stream) -> _Recipe:
         frontend, defaults = self._frontend, self._params.clone(seed=None).model_dump(exclude_unset=True)
-        where = frontend.model, os.getcwd(), frontend.options.settings(), model_identity(frontend)
+        engine = frontend.options.settings() | dict.fromkeys(self._turned_off(store), False)
+        where = frontend.model, os.getcwd(), engine, model_identity(frontend)
         return _Recipe(*where, defaults, self._options.settings(), self._seed, self._reader.format)
 
     def _results(self, ray: Any, blocks: list[Any], recipe: _Recipe, placement: dict[str, Any]) -> Iterator[list[Any]]:

@@ -41,7 +41,7 @@ _ENGINE_IDENTITY = {
     "max_model_len",
     "random_weights",
 }
-_ROUNDING = {"int8_head", "int8_activations"}  # these too, but one that is unset follows the job
+_ROUNDING = ("int8_activations", "int8_head")  # these too, but the state has what ran, and not what was asked for
 _NOT_IDENTITY = {"input_format", "encoding", "ordered", "overwrite", "retry_failed"}
 _ERRORS_SHOWN = 10
 _LINES_A_TURN = 1024  # the most that are read between two steps
@@ -145,11 +145,10 @@ class Job:
                 summary = self.summary
                 summary.resumed, summary.failed = len(store.finished), store.failed
                 summary.succeeded = summary.resumed - summary.failed
-                if open_engine is None:  # the engine is this job's own, and has yet to start
-                    self._frontend.options = self._frontend.options.clone(**store.turned_off)
+                self._check_rounding(store)
                 lines = self._unfinished(store)
                 if (first := next(lines, None)) is None:
-                    store.begin()
+                    store.begin(self._allowed_rounding())
                 else:
                     self._work(itertools.chain([first], lines), store, open_engine)
                 if self._options.ordered:
@@ -164,9 +163,36 @@ class Job:
 
     def _work(self, lines: Iterator[Line], store: Stream, open_engine: Callable[[], Loop] | None) -> None:
         loop = open_engine() if open_engine else startup.start(self._frontend).loop
-        store.begin()
-        with loop.with_settings(store.turned_off):
+        with loop.without(self._turned_off(store)):
+            rounding = loop.runner.programs.backend.rounding
+            if lost := [name for name, was in (store.rounding or {}).items() if was and not rounding.get(name)]:
+                log.warning(
+                    "This job was free to use %s, and goes on without, so results may differ", " and ".join(lost)
+                )
+            store.begin(rounding)
             self._generate(loop, lines, store)
+
+    def _check_rounding(self, store: Stream) -> None:
+        if store.rounding is None:
+            return
+        for name in _ROUNDING:
+            was = bool(store.rounding.get(name))
+            if (now := getattr(self._frontend.options, name)) not in (None, was):
+                raise BatchError(
+                    f"can't resume {store.path}: {name} was {was} and is now {now}; "
+                    "leave it unset, or set overwrite to start again"
+                )
+
+    @staticmethod
+    def _turned_off(store: Stream) -> list[str]:
+        """A job that resumes rounds nothing that it didn't round when it began."""
+        return [] if store.rounding is None else [name for name in _ROUNDING if not store.rounding.get(name)]
+
+    def _allowed_rounding(self) -> dict[str, bool]:
+        """What the options allow, for a job that has no engine in this process to ask."""
+        options = self._frontend.options
+        by_default = options.dtype != "float32" and bool(options.quantization or self._frontend.checkpoint.scheme)
+        return dict.fromkeys(_ROUNDING, by_default) | options.model_dump(include=set(_ROUNDING), exclude_none=True)
 
     def _open(self, output: str) -> Stream:
         options = self._options
@@ -181,10 +207,7 @@ class Job:
                 raise BatchError(f"{output} is the input too; choose another output")
         if output.lower().endswith((".gz", ".csv", ".tsv", ".parquet", ".xlsx")):
             raise BatchError(f"results are written as plain JSON lines, which {output} would not be; name it .jsonl")
-        rounding = self._frontend.options.model_dump(include=_ROUNDING)
-        return Store(
-            output, self._identity(), overwrite=options.overwrite, retry_failed=options.retry_failed, rounding=rounding
-        )
+        return Store(output, self._identity(), overwrite=options.overwrite, retry_failed=options.retry_failed)
 
     def _identity(self) -> dict[str, Any]:
         """Settings at their defaults are left out, so that a later release can add settings and still resume."""

@@ -53,14 +53,14 @@ class Stream:
 
     def __init__(self, path: str) -> None:
         self.path, self.finished, self.failed = path, dict[int, int](), 0
-        self.turned_off: dict[str, bool] = {}  # engine options that must be False, for the job to go on as it began
+        self.rounding: dict[str, bool] | None = None  # of a job that resumes: what it has rounded to 8 bits
         self._descriptor = self._open()
 
     def _open(self) -> int:
         return os.dup(1) if self.path == "-" else os.open(self.path, os.O_WRONLY | os.O_APPEND)
 
-    def begin(self) -> None:
-        """Called when the job is sure to go ahead, before the first append."""
+    def begin(self, rounding: Mapping[str, bool]) -> None:
+        """Called when the job is sure to go ahead, before the first append, with what its engine rounds to 8 bits."""
 
     def append(self, results: Iterable[Mapping[str, Any]]) -> None:
         data = memoryview(b"".join(map(encode, results)))
@@ -80,17 +80,7 @@ class Store(Stream):
     `finished` has the input's digest for each line that has a result, and `failed` counts those that are errors.
     """
 
-    def __init__(
-        self,
-        path: str,
-        identity: Mapping[str, Any],
-        *,
-        overwrite: bool,
-        retry_failed: bool,
-        rounding: Mapping[str, bool | None] | None = None,
-    ) -> None:
-        """`rounding` has the engine's options that let it round to 8 bits."""
-        self._rounding = dict(rounding or {})
+    def __init__(self, path: str, identity: Mapping[str, Any], *, overwrite: bool, retry_failed: bool) -> None:
         self._file = Path(os.path.realpath(path))
         self._state = self._file.with_name(self._file.name + ".state")
         self._created = not self._file.exists()
@@ -134,7 +124,7 @@ class Store(Stream):
             state = json.loads(self._state.read_bytes())
             version = state["format_version"]
             earlier = dict(state["job"]) if version == FORMAT_VERSION else {}
-            rounding = dict(state.get("rounding", {})) if version == FORMAT_VERSION else {}
+            self.rounding = dict(state.get("rounding", {})) if version == FORMAT_VERSION else {}  # 0.1.0 never did
         except FileNotFoundError:
             raise BatchError(
                 f"{self.path} exists, and has no {self._state.name} to resume from; {_START_AGAIN}"
@@ -143,14 +133,8 @@ class Store(Stream):
             raise BatchError(f"{self._state} is damaged; {_START_AGAIN}") from None
         if version != FORMAT_VERSION:
             raise BatchError(f"{self._state} has format version {brief(version)}; upgrade headrace to resume this job")
-        wanted = dict(self._identity)
-        for name, setting in self._rounding.items():
-            earlier[name] = rounding.get(name, False)  # release 0.1.0 never rounded, and doesn't say so
-            if setting is None and earlier[name] is False:
-                self.turned_off[name] = False
-            wanted[name] = self.turned_off.get(name, setting)
-        for key in sorted(earlier.keys() | wanted.keys()):
-            if (was := earlier.get(key)) != (now := wanted.get(key)):
+        for key in sorted(earlier.keys() | self._identity.keys()):
+            if (was := earlier.get(key)) != (now := self._identity.get(key)):
                 was, now = ("unset" if value is None else brief(value) for value in (was, now))
                 raise BatchError(
                     f"can't resume {self.path}: {key} was {was} and is now {now}; restore it, or {_START_AGAIN}"
@@ -187,7 +171,7 @@ class Store(Stream):
             self._gaps |= entry.offset != self._whole_until
             self._whole_until += 0 if self._gaps else entry.length
 
-    def begin(self) -> None:
+    def begin(self, rounding: Mapping[str, bool]) -> None:
         if self._gaps:
             log.info("Removing damaged or failed results from %s; their lines will run again", self.path)
             self._rewrite(self._kept())
@@ -196,7 +180,7 @@ class Store(Stream):
             os.fsync(self._descriptor)  # old results are gone before new settings stand beside them
         if not self._resuming:
             with self._replacing(self._state) as descriptor, open(descriptor, "w") as file:
-                state = {"format_version": FORMAT_VERSION, "job": self._identity, "rounding": self._rounding}
+                state = {"format_version": FORMAT_VERSION, "job": self._identity, "rounding": rounding}
                 json.dump(state, file, indent=1)
                 file.flush()
                 os.fsync(descriptor)

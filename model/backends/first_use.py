@@ -80,10 +80,23 @@ def _check_in_child() -> str | None:
 def check(cpu: Cpu) -> str | None:
     exact = Native(cpu=cpu)
     rounding = dataclasses.replace(exact, bfloat16=True, int8_activations=True, int8_head=True)
-    return verdicts.compare(_step, exact, Xla(), 1e-4) or verdicts.compare(_products, rounding, Xla(), 2e-2)
+    cached = functools.cache(examples)
+    return verdicts.compare(cached, exact, Xla(), 1e-4) or verdicts.compare(cached, rounding, Xla(), 3e-2)
 
 
-def _step(backend: Backend) -> list[Any]:
+def examples(backend: Backend) -> list[Any]:
+    """Between them they call every kernel, and every kind of product."""
+    return jax.tree.leaves(
+        [_step(backend), _products(backend), jax.jit(functools.partial(_rows, backend))(normal(3, 70))]
+    )
+
+
+def _rows(backend: Backend, x: jax.Array) -> list[jax.Array]:
+    finite = backend.all_finite(x.at[1, 69].set(jnp.inf))
+    return [finite, backend.argmax(x), backend.sum(x), backend.cumsum(x), backend.logsumexp(x), backend.gate(x)]
+
+
+def _step(backend: Backend) -> jax.Array:
     """Decoding rows and prompts through both mixers and the head."""
 
     def weights(spec: Spec) -> np.ndarray:
@@ -95,20 +108,20 @@ def _step(backend: Backend) -> list[Any]:
     batch = batch.replace(tokens=np.arange(len(batch.tokens), dtype=np.int32))
 
     @jax.jit
-    def run(params: Any) -> list[jax.Array]:
-        cache = make_cache(_HYBRID, jnp.float32, pages=12, slots=5, block_size=64, max_len=320, on_cpu=True)
+    def run(params: Any) -> jax.Array:
+        dtype = backend.cache_dtype(jnp.float32)
+        cache = make_cache(_HYBRID, dtype, pages=12, slots=5, block_size=64, max_len=320, on_cpu=True)
         _, hidden, _ = decoder.step(params, cache.replace(page_table=jnp.asarray(table)), batch, backend)
-        logits = decoder.logits(params, hidden[np.flatnonzero(batch.slots >= 0)], backend)
-        return [logits, backend.logsumexp(logits), logits[0, backend.argmax(logits)[0]]]
+        return decoder.logits(params, hidden[np.flatnonzero(batch.slots >= 0)], backend)
 
     return run(params)
 
 
 def _products(backend: Backend) -> list[Any]:
-    x, weight = normal(7, 128), normal(128, 128).astype(jnp.bfloat16).astype(np.float32)
-    lay_out = functools.partial(backend.lay_out, form=WeightFormat(jnp.float32, narrow=True))
-    dense, packed = jnp.asarray(weight), int4.quantize(weight, 64)
-    matrices = lay_out(dense, is_head=False), lay_out(dense, is_head=True), lay_out(packed, is_head=False)
+    """Those that `_step` lacks."""
+    x = normal(7, 128)
+    weight = jnp.asarray(normal(128, 128))
+    matrices = [backend.lay_out(each, WeightFormat(jnp.float32), False) for each in (weight, int4.quantize(weight, 64))]
     return [jax.jit(matmul, static_argnums=2)(x, matrix, backend) for matrix in matrices]
 
 

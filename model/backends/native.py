@@ -1,18 +1,19 @@
 """The back end for CPUs. Activations are float32 between its operations, whatever the weights are held in."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ..backend import Backend, total
+from ..backend import Backend, HeadRows, total
 from ..cache import RecurrentState
 from ..config import AttentionConfig, ModelConfig
 from ..context import Context
 from ..kernels.native import attention, deltanet, ffi, norm, pages, panels, products, reductions, rope
-from ..kernels.native.arithmetic import Bytes, Floats, Pairs
+from ..kernels.native.arithmetic import Arithmetic, Bytes, Floats, Pairs
 from ..kernels.native.ffi import Cpu
 from ..kernels.native.panels import PANEL, Panels
 from ..layers.linear import matmul
@@ -44,8 +45,16 @@ class Native(Backend):
     def widens_weights(self) -> bool:
         return True
 
-    def with_settings(self, **settings: Any) -> "Native":
-        return dataclasses.replace(self, **settings)
+    @property
+    def rounding(self) -> dict[str, bool]:
+        return {"int8_activations": self.int8_activations, "int8_head": self.int8_head}
+
+    def without(self, rounding: Iterable[str]) -> "Native":
+        changes: dict[str, Any] = dict.fromkeys(rounding, False)
+        return dataclasses.replace(self, **changes)
+
+    def in_bfloat16(self) -> "Native":
+        return dataclasses.replace(self, bfloat16=True)
 
     def streamed(self, weight: Panels) -> Panels:
         return weight.int8 if self.int8_head and weight.int8 is not None else weight.replace(int8=None)
@@ -61,13 +70,13 @@ class Native(Backend):
         return (tokens + 1) * max(2 * a.heads * a.head_dim, config.mlp_width, config.hidden_size)
 
     @property
-    def head_rows(self) -> tuple[int, int]:
-        return 8, 32
+    def head_rows(self) -> HeadRows:
+        return HeadRows(sampled=8, scored=32)
 
     def embed(self, table: Panels, tokens: jax.Array) -> jax.Array:
         return products.embed(table, tokens, self.cpu)
 
-    def _arithmetic(self, weight: Panels) -> type[Floats]:
+    def _arithmetic(self, weight: Panels) -> type[Arithmetic]:
         encoding = weight.format.encoding
         if encoding == "int4" and self.int8_activations:
             return Bytes

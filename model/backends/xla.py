@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..backend import Backend, total
+from ..backend import Backend, HeadRows, total
 from ..cache import RecurrentState
 from ..config import AttentionConfig, ModelConfig
 from ..context import Context
@@ -37,8 +37,8 @@ class Xla(Backend):
         return True
 
     @property
-    def head_rows(self) -> tuple[int, int]:
-        return (64, 128) if self.gpu else (4, 32)
+    def head_rows(self) -> HeadRows:
+        return HeadRows(sampled=64, scored=128) if self.gpu else HeadRows(sampled=4, scored=32)
 
     def embed(self, table: jax.Array, tokens: jax.Array) -> jax.Array:
         if not self.split:

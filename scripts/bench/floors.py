@@ -57,7 +57,7 @@ class Floors:
         from . import native_floors
 
         operations, run = native_floors.product(cast(Any, backend), form)
-        return Floors(self.bandwidth, max(self.matmul, operations / best_seconds(run, repeats=20)))
+        return Floors(self.bandwidth, max(self.matmul, operations / best_seconds(run, repeats=200)))
 
     def about(self) -> dict[str, float]:
         return {"read_gb_per_s": round(self.bandwidth / 1e9, 1), "matmul_tflop_per_s": round(self.matmul / 1e12, 3)}

@@ -33,6 +33,7 @@ def transformers(job: Job) -> list[list[float]]:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    torch.set_num_threads(job["threads"])
     gpu, name = torch.cuda.is_available(), job["model"]
     dtype = getattr(torch, ("bfloat16" if gpu else "float32") if job["dtype"] == "auto" else job["dtype"])
     model: Any

@@ -113,6 +113,7 @@ def test_a_containers_limit_counts(tmp_path):
     [
         ({}, 8),
         ({"cpu.max": "max 100000\n"}, 8),
+        ({"own": "0::/slice/job\n", "slice/cpu.max": "400000 100000\n"}, 4),
         ({"cpu.max": "250000 100000\n"}, 2),
         ({"cpu.max": "50000 100000\n"}, 1),
         ({"cpu.max": "6400000 100000\n"}, 8),
@@ -122,10 +123,10 @@ def test_a_containers_limit_counts(tmp_path):
 )
 def test_threads_follow_the_affinity_mask_and_a_containers_quota(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(device.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    (tmp_path / "cpu").mkdir()
     for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert device.usable_cores(tmp_path) == cores
+    assert device.usable_cores(tmp_path, tmp_path / "own") == cores
 
 
 def test_a_sliding_window_is_refused_unless_it_has_no_effect():

@@ -15,9 +15,20 @@ import parity
 import pytest
 import tiny
 from headrace.checkpoints import load_params
-from headrace.engine import BatchError, NotEnoughMemoryError, OptionError, SamplingParams, device, run_batch
+from headrace.engine import (
+    LLM,
+    BatchError,
+    NotEnoughMemoryError,
+    OptionError,
+    SamplingParams,
+    device,
+    run_batch,
+    startup,
+)
 from headrace.engine.lowering import Shape
+from headrace.model import forward
 from headrace.model.kernels.native import crew, ffi
+from headrace.model.weights.formats import WeightFormat
 from headrace.model.weights.params import size_in_bytes
 from headrace.scripts.main import main
 from oracle import Oracle
@@ -187,8 +198,49 @@ def test_a_job_of_release_0_1_0_resumes_with_nothing_rounded_to_8_bits(folder, t
         assert main(["batch", f"--model={folder}", f"--input={source}", f"--output={output}", *flags]) == 0
     assert output.read_text() == "".join(exact)
     assert run(llm, overwrite=True) == usual
-    with pytest.raises(BatchError, match="int8_head was unset and is now False"):
+    with pytest.raises(BatchError, match="int8_head was True and is now False"):
         run(tiny.engine(folder, **INT4, int8_head=False))
+
+
+def test_a_job_that_began_on_other_kernels_goes_on_unrounded(folder, tmp_path):
+    source, output, params = tmp_path / "in.jsonl", tmp_path / "out.jsonl", parity.params(3)
+    source.write_text('{"prompt": "one"}\n')
+    run_batch(tiny.engine(folder, **INT4, kernels="xla"), source, output, params)
+    source.write_text('{"prompt": "one"}\n' * 2)
+    run_batch(tiny.engine(folder, **INT4), source, output, params)
+    first, second = ([e["logprob"] for e in json.loads(line)["logprobs"]] for line in output.read_text().splitlines())
+    assert second == pytest.approx(first, abs=1e-4)
+
+
+def test_jobs_that_overlap_leave_the_engine_as_it_was(folder):
+    loop = tiny.engine(folder, **INT4)._loop
+    jobs, seen = [loop.without(names) for names in ([], ["int8_head"], ["int8_head"])], []
+    for job in jobs:
+        job.__enter__()
+    for job in jobs:
+        job.__exit__(None, None, None)
+        seen.append(loop.runner.programs.backend.int8_head)
+    assert seen == [False, False, True]
+
+
+@pytest.mark.parametrize(("tokens", "token_bytes"), [(4096, 512), (3000, 256)])
+def test_weights_too_large_for_float32_keep_their_whole_context(folder, monkeypatch, tokens, token_bytes):
+    """The cache has room for so many tokens in float32."""
+    monkeypatch.setattr(startup, "choose_format", lambda *_: WeightFormat(jnp.bfloat16))
+    llm = LLM(folder, max_num_seqs=1, kv_cache_memory_bytes=tokens * 512 + 30_000)
+    assert (llm.max_model_len, llm._capacity.page_bytes, llm.params.dtype) == (4096, 16 * token_bytes, jnp.bfloat16)
+    rounded = {name: weight.astype(np.float32) for name, weight in tiny.load(folder).items()}
+    (result,) = llm.generate(PROMPTS, parity.params())
+    assert parity.worst_gap(result, Oracle(folder, rounded)) < (parity.TOLERANCE if token_bytes == 512 else 0.1)
+
+
+def test_a_swap_to_fractional_zero_points(folder):
+    params = load_params(folder, quantization="int4")
+    params = jax.tree.map_with_path(lambda path, a: a + 0.25 if path[-1].name == "zeros" else a, params)
+    llm = tiny.engine(folder, quantization="int4")
+    logprobs(llm)
+    llm.update_weights(params)
+    parity.check(llm, lambda tokens: jax.nn.log_softmax(forward(params, np.array(tokens))), PROMPTS)
 
 
 def test_two_engines_share_the_helpers_which_then_sleep(folder):
@@ -212,6 +264,8 @@ def test_a_process_ends_cleanly_with_a_call_in_flight():
     run_script("""
 import jax, jax.numpy as jnp
 from headrace.model.backends.native import Cpu, Native
+from headrace.model import forward
+from headrace.model.weights.formats import WeightFormat
 from headrace.model.kernels.native import isa
 backend = Native(cpu=Cpu(isa.choose(), threads=3))
 add_sums = lambda _, x: jnp.sin(x) + backend.logsumexp(x)[1]

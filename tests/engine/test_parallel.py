@@ -41,12 +41,16 @@ def test_the_split_model(tmp_path, family, size, int4):
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
-def test_each_device_holds_its_share(tmp_path, quantization):
+@pytest.mark.parametrize(("kernels", "width", "vocab"), [("xla", 1024, tiny.VOCAB), ("auto", 8192, 2048)])
+def test_each_device_holds_its_share(tmp_path, quantization, kernels, width, vocab):
+    """Native kernels pad each matrix to 64 outputs, so their model is larger: that padding must not hide the shares."""
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128, "linear_value_head_dim": 128}
-    folder = tiny.write(tmp_path, "qwen3_5", **WIDER | heads, hidden_size=256, intermediate_size=1024)
+    folder = tiny.write(
+        tmp_path, "qwen3_5", **WIDER | heads, hidden_size=256, intermediate_size=width, vocab_size=vocab
+    )
 
     def held(size):
-        runner = tiny.engine(folder, tensor_parallel_size=size, quantization=quantization)._loop.runner
+        runner = tiny.engine(folder, tensor_parallel_size=size, quantization=quantization, kernels=kernels)._loop.runner
         for tree in (runner.params, runner._memory[0].layers):
             yield [size_in_bytes([a.addressable_shards[i].data for a in jax.tree.leaves(tree)]) for i in range(size)]
 

@@ -3,6 +3,8 @@
 It runs the native kernels over sequences of 256 tokens, as `headrace quantize` does for its report.
 """
 
+import dataclasses
+import itertools
 import sys
 
 import jax
@@ -30,11 +32,11 @@ def main(text, model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=16_384):
     small = {"kernels": "native", "max_num_seqs": 1, "max_model_len": LENGTH}
     llm = LLM(model, **small)
     original, rounded = llm._loop.runner, LLM(model, quantization="int4", **small)._loop.runner
-    found = {(activations, head): [] for activations, head in [(0, 0), (1, 0), (0, 1), (1, 1)]}
+    found = {(activations, head): [] for activations, head in itertools.product((False, True), repeat=2)}
     for ids in calibration.read_sequences(llm._frontend, text, int(tokens) // LENGTH, LENGTH, 1):
         references = [logprobs(original.params, ids, original.programs.backend)]
         for (activations, head), values in found.items():
-            backend = rounded.programs.backend.with_settings(int8_activations=bool(activations), int8_head=bool(head))
+            backend = dataclasses.replace(rounded.programs.backend, int8_activations=activations, int8_head=head)
             references.append(got := logprobs(rounded.params, ids, backend))
             values.append([float((jnp.exp(each) * (each - got)).sum(-1).mean()) for each in references[:2]])
     for (activations, head), values in found.items():

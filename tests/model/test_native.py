@@ -117,10 +117,18 @@ def test_the_layout_gives_back_what_it_was_given(fastest):
         jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), again, weight)
 
 
-def test_zero_points_that_the_layout_would_change_are_refused(fastest):
-    packed = int4.quantize(weights(64, 64), 32)
-    with pytest.raises(ValueError, match="whole numbers"):
-        fastest.lay_out(packed.replace(zeros=packed.zeros + 0.5), NARROW, False)
+@pytest.mark.parametrize("rounded", [False, True])
+def test_zero_points_that_a_trainer_has_moved(fastest, rounded):
+    backend, packed, x = (
+        dataclasses.replace(fastest, int8_activations=rounded),
+        int4.quantize(weights(64, 256), 32),
+        normal(3, 256),
+    )
+    packed = packed.replace(zeros=packed.zeros - 8.25)
+    matrix = backend.lay_out(packed, NARROW, False)
+    jax.tree.map(np.testing.assert_array_equal, matrix.plain(), packed)
+    expected = (in_8_bits(x, 32) if rounded else x) @ np.asarray(int4.dequantize(packed), float).T
+    np.testing.assert_allclose(product(x, matrix, backend), expected, atol=2e-4)
 
 
 def test_the_bounds_check_sees_one_element_too_many(fastest):
@@ -138,14 +146,9 @@ def test_the_bounds_check_sees_one_element_too_many(fastest):
 def test_every_kernel_compiles_for_the_other_processors(target, monkeypatch):
     signatures = {}
     monkeypatch.setattr(ffi, "_register", lambda signature, *_: signatures.setdefault(signature, "unused"))
+    monkeypatch.setattr(jax, "jit", lambda f, static_argnums=(): jax.make_jaxpr(f, static_argnums))
     for settings in ({}, ROUNDING):
-        backend = Native(cpu=Cpu(target), **settings)
-        with monkeypatch.context() as patch:
-            patch.setattr(jax, "jit", lambda f, static_argnums=(): jax.make_jaxpr(f, static_argnums))
-            first_use._step(backend)
-            first_use._products(backend)
-        for operation in (backend.gate, backend.sum, backend.cumsum, backend.all_finite):
-            jax.make_jaxpr(operation)(normal(2, 70))
+        first_use.examples(Native(cpu=Cpu(target), **settings))
     assert len({signature.kernel for signature in signatures}) == 12
     machine = {"x86_64": 62, "aarch64": 183}[target.architecture]  # as ELF numbers them
     for module in (crew.build(target), *(ffi.build(signature, target) for signature in signatures)):

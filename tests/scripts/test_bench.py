@@ -31,6 +31,14 @@ def test_latency_and_throughput(bench):
     assert all(f["value"] > 0 and f["floor_share"] > 0 for f in rates)
 
 
+@pytest.mark.parametrize("flags", [[], ["--quantization=int4"]])
+def test_llama_cpp_as_a_peer(bench, checkpoint, flags):
+    pytest.importorskip("llama_cpp", reason="the extra `llama` takes minutes to build")
+    flags = [f"--model={checkpoint('llama3')}", *flags, "--batch_size=2", "--repeats=1", "--compare"]
+    rates = [figure for figure in bench("latency", *SMALL, *flags)["figures"] if figure["unit"] == "tokens/s"]
+    assert [figure["peers"]["llama_cpp"] > 0 for figure in rates] == [True] * 3
+
+
 def test_kernels(bench):
     names = [figure["name"] for figure in bench("kernels", "--rows=2", options={})["figures"]]
     assert names[:2] == ["12 bfloat16 projections, 2 rows", "12 int4 projections, 2 rows"]

@@ -1,10 +1,7 @@
-"""The three ways in which a product multiplies one group of weights by a tile of rows.
-
-Each has `prepare`, which stores a row's group of activations in the form that it wants, and `multiply`, which returns
-the tile's float32 sums. `words(line)` loads a line's weights, a vector for each 16 outputs of the tile.
-"""
+"""The three ways in which a product multiplies one group of weights by a tile of rows."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -23,10 +20,8 @@ Tile = list[list[Any]]  # [rows][vectors of outputs]
 _SHORTS = ir.VectorType(I16, 2 * LANES)
 
 
-class Floats:
-    """Weights are widened in registers, and meet float32 activations. It is exact for every encoding."""
-
-    dtype: Any = np.float32
+class Arithmetic(ABC):
+    dtype: Any = np.float32  # of the prepared activations
 
     def __init__(self, layout: Format) -> None:
         self.layout = layout
@@ -36,7 +31,19 @@ class Floats:
         return k.isa.accumulators
 
     def prepare(self, k: Code, x: Buffer, prepared: Buffer) -> None:
+        """Stores one row's group of activations in the form that `multiply` wants."""
         maths.copy(k, x, prepared, self.layout.group)
+
+    @abstractmethod
+    def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
+        """The float32 sums of `height` prepared rows and `width` vectors of outputs, before the weights' scales.
+
+        `words(line)` loads a line's weights, and `zeros` are any zero points. Both have a vector for each 16 outputs.
+        """
+
+
+class Floats(Arithmetic):
+    """Weights are widened in registers, and meet float32 activations. It is exact for every encoding."""
 
     def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
         sums = k.sums(height, width)
@@ -63,7 +70,7 @@ class Floats:
                 return (word >> 8 * (i % 4) + 4 * (i // 4) & 15).to_float()
 
 
-class Pairs(Floats):
+class Pairs(Arithmetic):
     """Activations are rounded to bfloat16, and one instruction multiplies two of them by two bfloat16 weights."""
 
     dtype = jnp.bfloat16
@@ -81,7 +88,7 @@ class Pairs(Floats):
         return sums
 
 
-class Bytes(Floats):
+class Bytes(Arithmetic):
     """Activations are rounded to int8, a block at a time, and multiplied by int4 weights as whole numbers.
 
     A prepared group is its bytes, and then floats: each block's scale, and the sum of the rounded activations.

@@ -23,10 +23,6 @@ def lane_sum(x: Value) -> Value:
     return fold(x, lambda a, b: a + b).lane(0)
 
 
-def lane_max(x: Value) -> Value:
-    return fold(x, maximum).lane(0)
-
-
 def masked(k: Code, x: Value, lanes: Lanes, fill: float) -> Value:
     """x, with `fill` in the lanes that are not in use."""
     return x if lanes.count == LANES else where(k.iota() < lanes.count, x, fill)

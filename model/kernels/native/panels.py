@@ -21,7 +21,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from ...errors import CheckpointError
 from ...weights import int4
 from ...weights.int4 import Int4Weight, LaidOut
 from . import memory
@@ -35,6 +34,7 @@ class Format(NamedTuple):
     encoding: str
     group: int  # inputs
     scale_dtype: str | None = None
+    zero_dtype: str | None = None
 
     @property
     def inputs_a_word(self) -> int:
@@ -50,14 +50,9 @@ class Format(NamedTuple):
         fields: list[Any] = [("words", np.uint32, (self.lines, PANEL))]
         if self.scale_dtype:
             fields.append(("scales", jnp.dtype(self.scale_dtype), PANEL))
-        if self.encoding == "int4":
-            fields.append(("zeros", np.uint8, PANEL))
+        if self.zero_dtype:
+            fields.append(("zeros", jnp.dtype(self.zero_dtype), PANEL))
         return np.dtype(fields)
-
-    def offset(self, name: str) -> int:
-        """Of a field of `record`, in bytes."""
-        assert self.record.fields is not None
-        return self.record.fields[name][1]
 
 
 class Panels(LaidOut):
@@ -107,22 +102,26 @@ def rounded_to_int8(weight: jax.Array, dtype: Any) -> Panels:
 
 
 def of_int4(weight: Int4Weight) -> Panels:
-    layout = Format("int4", weight.group_size, weight.dtype.name)
+    """Zero points take a byte each, unless a trainer has made them fractions."""
+    zero_dtype = "uint8" if _are_bytes(weight.zeros) else weight.zeros.dtype.name
+    layout = Format("int4", weight.group_size, weight.dtype.name, zero_dtype)
     groups = weight.shape[1] // layout.group
-    if not isinstance(weight.zeros, jax.core.Tracer):
-        zeros = np.asarray(weight.zeros)
-        if ((zeros % 1 != 0) | (zeros < 0) | (zeros > 255))[np.isfinite(weight.scales)].any():
-            raise CheckpointError("the zero points of int4 weights must be whole numbers from 0 to 255")
 
     def fields(rows: slice) -> dict[str, np.ndarray]:
         q = int4.unpack_on_host(np.asarray(weight.packed)[rows])[:, : weight.shape[1]]
         halves = np.ascontiguousarray(q).view(np.uint32)
-        with np.errstate(invalid="ignore"):  # a weight that isn't finite shows in its scale
-            zeros = np.asarray(weight.zeros)[:groups, rows].T.astype(np.uint8)
+        zeros = np.asarray(weight.zeros)[:groups, rows].T.astype(jnp.dtype(zero_dtype))
         scales = np.asarray(weight.scales)[:groups, rows].T
         return {"words": halves[:, ::2] | halves[:, 1::2] << 4, "scales": scales, "zeros": zeros}
 
     return Panels(weight.shape, weight.dtype, _write(weight.packed, weight.shape, layout, fields), layout, weight.order)
+
+
+def _are_bytes(zeros: jax.Array) -> bool:
+    if isinstance(zeros, jax.core.Tracer):
+        return True
+    values = np.asarray(zeros, np.float32)
+    return bool((values == np.clip(np.rint(values), 0, 255)).all())
 
 
 def _group_for(inputs: int, sizes: list[int]) -> int:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import ffi, maths
-from .arithmetic import Floats
+from .arithmetic import Arithmetic
 from .buffers import CACHE_LINE, Buffer, Lanes
 from .code import Kernel
 from .ffi import Cpu
@@ -17,7 +17,7 @@ _AHEAD = 4096  # the least number of bytes by which prefetching leads
 
 
 def multiply(
-    x: jax.Array, weight: Panels, live: jax.Array | None, arithmetic: type[Floats], cpu: Cpu, gated: bool = False
+    x: jax.Array, weight: Panels, live: jax.Array | None, arithmetic: type[Arithmetic], cpu: Cpu, gated: bool = False
 ) -> jax.Array:
     """x: float32 [rows, in]. Returns float32 [rows, out], with zeros from row `live` on.
 
@@ -47,7 +47,7 @@ def product(
     prepared: Buffer,
     *,
     layout: Format,
-    arithmetic: type[Floats],
+    arithmetic: type[Arithmetic],
     halves: int,
 ) -> None:
     way = arithmetic(layout)
@@ -88,7 +88,9 @@ def product(
                 out[first + row, panel, lanes] = result
 
 
-def _add_group(k: Kernel, way: Floats, x: Buffer, first: Value, count: Value, record: Buffer, totals: Buffer) -> None:
+def _add_group(
+    k: Kernel, way: Arithmetic, x: Buffer, first: Value, count: Value, record: Buffer, totals: Buffer
+) -> None:
     """Adds one group's terms to totals: [count, PANEL]. The group comes from memory once, and then from the cache."""
     layout = way.layout
     size = layout.record.itemsize
@@ -108,13 +110,11 @@ def _add_group(k: Kernel, way: Floats, x: Buffer, first: Value, count: Value, re
                 return [lines[line, lanes] for lanes in strip]
 
             zeros = []
-            if layout.encoding == "int4":
-                zeros = [record[lanes + layout.offset("zeros")].to_float() for lanes in strip]
+            if layout.zero_dtype:
+                zeros = [_field(record, layout, "zeros", lanes) for lanes in strip]
             sums = way.multiply(k, x.at(first + row).view(height, way.row_size), height, width, words, zeros)
             for column, lanes in enumerate(strip):
-                scale = None
-                if layout.scale_dtype:
-                    scale = record.at(layout.offset("scales")).view(PANEL, dtype=layout.scale_dtype)[lanes]
+                scale = _field(record, layout, "scales", lanes) if layout.scale_dtype else None
                 for i in range(height):
                     before = totals[row + i, lanes]
                     more = sums[i][column]
@@ -125,7 +125,15 @@ def _add_group(k: Kernel, way: Floats, x: Buffer, first: Value, count: Value, re
         ahead.set(ahead + CACHE_LINE)
 
 
-def _passes(k: Kernel, way: Floats, rows: Value) -> Value:
+def _field(record: Buffer, layout: Format, name: str, lanes: Lanes) -> Value:
+    """Some outputs' scales or zero points, as floats."""
+    assert layout.record.fields is not None
+    kind, offset, *_ = layout.record.fields[name]
+    values = record.at(offset).view(PANEL, dtype=kind.base)[lanes]
+    return values if values.is_float else values.to_float()
+
+
+def _passes(k: Kernel, way: Arithmetic, rows: Value) -> Value:
     """How many tiles cover so many rows."""
     passes = k.variable(0)
     for _ in k.tiles(rows, way.accumulators(k), 1):
