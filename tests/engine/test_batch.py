@@ -91,7 +91,7 @@ def test_openai_lines(job, llm):
             request("e", "/v1/embeddings", input="a"),
             "{",
         ],
-        SamplingParams(),
+        SamplingParams(seed=7),  # with no seed, the first reply now and then ends early
     )
     assert (chat["custom_id"], chat["error"], chat["response"]["status_code"]) == ("c", None, 200)
     reply = openai.types.chat.ChatCompletion.model_validate(chat["response"]["body"])
