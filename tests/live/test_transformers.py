@@ -4,6 +4,7 @@ import json
 import shutil
 
 import jax.numpy as jnp
+import kl
 import numpy as np
 import parity
 import pytest
@@ -11,6 +12,7 @@ import tiny
 import torch
 import transformers
 from headrace.checkpoints.files import locate
+from headrace.engine import LLM, SamplingParams
 from headrace.engine.chat_template import ChatTemplate
 from headrace.engine.tokenizer import load_tokenizer
 from headrace.model.config.families import parse_config
@@ -77,12 +79,31 @@ def gaps_in_bfloat16(folder, prompts, tokens, **options):
     return np.abs(ours - exact).mean(), np.abs(theirs - exact).mean()
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "group_size": 32}], ids=["dense", "int4"])
-def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, options):
+INT4_ALONE = {"quantization": "int4", "group_size": 32, "int8_activations": False, "int8_head": False}
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+@pytest.mark.parametrize("options", [{}, INT4_ALONE], ids=["dense", "int4"])
+def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, options, kernels):
+    """Rounding to 8 bits costs more than bfloat16 does, and has its own limits in the next test."""
     folder = tiny.write(tmp_path, "qwen3_5")
     tiny.save(folder, {name: w.astype(jnp.bfloat16).astype(np.float32) for name, w in tiny.load(folder).items()})
-    ours, theirs = gaps_in_bfloat16(folder, tiny.prompts(100), 60, **options)
+    ours, theirs = gaps_in_bfloat16(folder, tiny.prompts(100), 60, kernels=kernels, **options)
     assert 0 < ours <= theirs
+
+
+def test_8_bits_add_little_to_the_kl_of_int4():
+    """On real weights, and text that the model writes."""
+    small = {"max_num_seqs": 4, "max_model_len": kl.LENGTH}
+    original, rounded = LLM(tiny.SMOLLM2, **small), LLM(tiny.SMOLLM2, quantization="int4", **small)
+    settings = SamplingParams(seed=0, n=4, max_tokens=kl.LENGTH - 1, ignore_eos=True)
+    sequences = [np.array([504, *output.token_ids]) for output in original.generate([504], settings)[0].outputs]
+    found = kl.divergences(original, rounded, sequences)
+    int4_alone = found[False, False][0]
+    assert found[True, False][0] < 1.05 * int4_alone
+    assert 0 < found[True, False][1] < 0.05 * int4_alone
+    assert found[False, True][0] < int4_alone + 0.005
+    assert 0 < found[False, True][1] < 0.005
 
 
 def test_a_multimodal_model_saved_by_transformers(tmp_path, checkpoint):

@@ -1,4 +1,4 @@
-"""What 8-bit activations and the 8-bit head add to int4's KL: `python tests/live/kl.py TEXT [MODEL [TOKENS]]`.
+"""What 8-bit activations and the 8-bit head add to int4's KL: `python tests/support/kl.py TEXT [MODEL [TOKENS]]`.
 
 It runs the native kernels over sequences of 256 tokens, as `headrace quantize` does for its report.
 """
@@ -28,19 +28,24 @@ def logprobs(params, tokens, backend):
     return jax.nn.log_softmax(decoder.logits(params, hidden, backend))[:-1]
 
 
-def main(text, model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=16_384):
-    small = {"kernels": "native", "max_num_seqs": 1, "max_model_len": LENGTH}
-    llm = LLM(model, **small)
-    original, rounded = llm._loop.runner, LLM(model, quantization="int4", **small)._loop.runner
-    found = {(activations, head): [] for activations, head in itertools.product((False, True), repeat=2)}
-    for ids in calibration.read_sequences(llm._frontend, text, int(tokens) // LENGTH, LENGTH, 1):
+def divergences(original, rounded, sequences):
+    """By whether activations and head are rounded: the mean KL from the original, and from int4 with neither."""
+    original, rounded = original._loop.runner, rounded._loop.runner
+    found = {both: [] for both in itertools.product((False, True), repeat=2)}
+    for ids in sequences:
         references = [logprobs(original.params, ids, original.programs.backend)]
         for (activations, head), values in found.items():
             backend = dataclasses.replace(rounded.programs.backend, int8_activations=activations, int8_head=head)
             references.append(got := logprobs(rounded.params, ids, backend))
             values.append([float((jnp.exp(each) * (each - got)).sum(-1).mean()) for each in references[:2]])
-    for (activations, head), values in found.items():
-        from_original, from_int4 = np.mean(values, axis=0)
+    return {both: np.mean(values, axis=0) for both, values in found.items()}
+
+
+def main(text, model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=16_384):
+    small = {"kernels": "native", "max_num_seqs": 1, "max_model_len": LENGTH}
+    original, rounded = LLM(model, **small), LLM(model, quantization="int4", **small)
+    sequences = calibration.read_sequences(original._frontend, text, int(tokens) // LENGTH, LENGTH, 1)
+    for (activations, head), (from_original, from_int4) in divergences(original, rounded, sequences).items():
         print(f"int8_activations={activations} int8_head={head}: KL {from_original:.4f}, from int4 {from_int4:.4f}")
 
 
