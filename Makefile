@@ -87,6 +87,6 @@ check-wheel: .venv/installed
 	$(call environment,$(call python,3.11),torch==2.13.0 -e '.[test$(comma)reference]')
 
 .venv-h100/installed: setup.cfg
-	$(call environment,$(call python,$(NEW)),hypothesis pytest -e '.[cuda12]')
+	$(call environment,$(call python,$(NEW)),hypothesis pytest 'jax==0.11.2' -e '.[cuda13]')
 
 comma := ,

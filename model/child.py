@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -27,11 +27,18 @@ class Job(NamedTuple):
 
 
 class Ending(NamedTuple):
-    # "lost" says nothing about the function: its process could not start, or something outside ended it.
-    how: Literal["returned", "raised", "crashed", "hung", "lost"]
+    # "hung": it ran past a limit that it set itself, with `at_most`.
+    # "timed out": it ran past the job's deadline, which a busy machine or a slow compiler can cause too.
+    # "lost": its process could not start, ran out of memory, or was ended from outside.
+    how: Literal["returned", "raised", "crashed", "hung", "timed out", "lost"]
     value: Any = None
     problem: str | None = None  # reads on from "it"
     seconds: float = 0
+
+    @property
+    def settled(self) -> bool:
+        """Whether it says something about the function, so that another run would end alike."""
+        return self.how not in ("timed out", "lost")
 
 
 def run(job: Job) -> Ending:
@@ -91,11 +98,11 @@ class _Child:
         if status is None:
             self._process.send_signal(signal.SIGUSR1)  # it logs where it is
             time.sleep(0.1)
-            return Ending("hung", None, f"did not end within {self.job.deadline:.3g} s", seconds)
+            return Ending("timed out", None, f"did not end within {self.job.deadline:.3g} s", seconds)
         if status < 0:
             name = signal.strsignal(-status)
             if -status == signal.SIGALRM:
-                return Ending("hung", None, "ran past a limit that it had set itself", seconds)
+                return Ending("hung", None, "hung", seconds)
             if -status in _FAULTS:
                 return Ending("crashed", None, f"crashed ({name})", seconds)
             return Ending("lost", None, f"was ended from outside ({name})", seconds)
@@ -112,6 +119,20 @@ class _Child:
         assert self._process.stdin is not None
         self._process.stdin.close()
         self._temporary.cleanup()
+
+
+@contextlib.contextmanager
+def at_most(seconds: int) -> Iterator[None]:
+    """In a child: ends it as "hung" if the work takes longer. 0 is no limit."""
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "OUT_OF_MEMORY" in str(error)
 
 
 def describe(error: BaseException) -> str:
@@ -135,7 +156,7 @@ def _main(folder: Path, deadline: float) -> None:
         result = "returned", call(), None
     except Exception as error:
         traceback.print_exc()
-        result = "raised", None, describe(error)
+        result = "lost" if out_of_memory(error) else "raised", None, describe(error)
     (folder / "result").write_bytes(pickle.dumps(result))
     sys.stdout.flush()
     os._exit(0)  # a device that has failed may never let a normal exit end

@@ -6,7 +6,7 @@ The interpreter is too slow for all of them, and gets the smallest.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -57,7 +57,7 @@ class Matrix(NamedTuple):
         groups = inputs // self.group_size, outputs
         packed: Any = rng.integers(0, 1 << 16, (outputs, inputs // 4), np.uint16)
         scales: Any = (rng.uniform(0.1, 0.2, groups) / inputs**0.5).astype(_ACTIVATIONS)
-        zeros: Any = rng.integers(0, 16, groups).astype(_ACTIVATIONS)
+        zeros: Any = (rng.integers(0, 61, groups) / 4).astype(_ACTIVATIONS)  # a checkpoint's need not be whole
         return Int4Weight(packed, scales, zeros, self.shape)
 
 
@@ -116,18 +116,24 @@ def _products(matrix: Matrix, counts: Sequence[int], backend: Backend, _: int) -
 
 
 def experts(params: Params, card: Card) -> Named:
-    """Three experts of the model's sizes, with each height of tile."""
+    """With each height of tile."""
+    for groups, kind in _expert_kinds(params).items():
+        name = " and ".join(f"groups of {group}" if group else "dense" for group in dict.fromkeys(groups))
+        counts = (3,) if card.interpret else (3, 16, 32, 130)
+        yield name, functools.partial(_experts, kind, groups, counts)
+
+
+def _expert_kinds(params: Params) -> dict[tuple[int, ...], ModelConfig]:
+    """A layer with three experts of the model's sizes, for each pair of group sizes. A dense matrix has 0."""
     kinds = {}
     for layer, config in zip(params.layers, params.config.layers, strict=True):
         if layer.experts and config.experts:
             weights = layer.experts.gate_up.weight, layer.experts.down.weight
             groups = tuple(weight.group_size if isinstance(weight, Int4Weight) else 0 for weight in weights)
             few = dataclasses.replace(config.experts, count=3, chosen=2)
-            kinds[groups] = LayerConfig(_NO_MIXER, 0, activation=config.activation, experts=few)
-    for groups, kind in kinds.items():
-        name = " and ".join(f"groups of {group}" if group else "dense" for group in dict.fromkeys(groups))
-        counts = (3,) if card.interpret else (3, 16, 32, 130)
-        yield name, functools.partial(_experts, dataclasses.replace(params.config, layers=(kind,)), groups, counts)
+            kind = LayerConfig(_NO_MIXER, 0, activation=config.activation, experts=few)
+            kinds[groups] = dataclasses.replace(params.config, layers=(kind,))
+    return kinds
 
 
 def _experts(config: ModelConfig, groups: tuple[int, ...], counts: Sequence[int], backend: Backend, _: int) -> Program:
@@ -169,24 +175,52 @@ def _add_norm(config: ModelConfig, backend: Backend, _: int) -> Program:
     return run, tuple(normal(*shape, config.hidden_size) for shape in ((3,), (6, 8), ()))
 
 
-def loops(config: ModelConfig) -> Example:
-    return functools.partial(_loops, _without_layers(config))
+def loops(params: Params, card: Card, kernels: Collection[str]) -> Example:
+    """With a decode step's call of each kernel, and a dense product."""
+    config = params.config
+    calls: list[Example] = [functools.partial(_dense_product, config.hidden_size)]
+    if "int4_matmul" in kernels:
+        kinds = {matrix.gated: matrix for matrix in matrices(params, card) if not matrix.int8}
+        calls += [functools.partial(_products, matrix, [min(8, matrix.most_rows)]) for matrix in kinds.values()]
+    if "experts" in kernels:
+        calls += [functools.partial(_experts, kind, groups, (3,)) for groups, kind in _expert_kinds(params).items()]
+    if "attention" in kernels:
+        a = next(filter(takes_heads, config.attentions))
+        calls.append(functools.partial(_attention, _only(config, a), functools.partial(_decoding, 1, 2047)))
+    if "delta_step" in kernels:
+        step = functools.partial(_deltanet, _only(config, config.deltanet))
+        many = card.tuning.most_spread_delta_rows + 2
+        calls.append(functools.partial(step, functools.partial(_decoding, 1, 130)))
+        calls.append(functools.partial(step, functools.partial(_decoding, many, 130), records=_RECORDS))
+    return functools.partial(_loops, _without_layers(config), calls)
 
 
-def _loops(config: ModelConfig, backend: Backend, _: int) -> Program:
-    """A decode call in outline: a loop that ends early, round a kernel, a sort and conditionals within conditionals."""
+def _dense_product(size: int, backend: Backend, _: int) -> Program:
+    inputs = normal(8, size, dtype=_ACTIVATIONS), normal(512, size, dtype=_ACTIVATIONS)
+    return lambda x, weight: [matmul(x, weight, backend)], inputs
+
+
+def _loops(config: ModelConfig, calls: Sequence[Example], backend: Backend, _: int) -> Program:
+    """A decode call in outline: a loop that ends early, round kernels, a sort and conditionals within conditionals."""
+    functions, arguments = zip(*(call(backend, 0) for call in calls), strict=True)
+
+    def call_all(arguments: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
+        return [result for function, own in zip(functions, arguments, strict=True) for result in function(*own)]
 
     def sharpen(x: jax.Array) -> jax.Array:
         return jax.lax.cond(x.max() > 0, lambda: x + jax.lax.top_k(x, 64)[0].mean(-1, keepdims=True), lambda: x)
 
-    def run(x: jax.Array, weight: jax.Array, turns: jax.Array) -> list[jax.Array]:
-        def turn(i: jax.Array, x: jax.Array) -> jax.Array:
+    def run(x: jax.Array, weight: jax.Array, turns: jax.Array, *arguments: Sequence[jax.Array]) -> list[jax.Array]:
+        def turn(i: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
+            x = carry[0]
             x += backend.add_norm(x, None, weight, jnp.float32, config)[1][: len(x)]
-            return jax.lax.cond(i % 2 == 0, sharpen, lambda x: x, x)
+            x, held = jax.lax.optimization_barrier((x, arguments))  # so that no call moves out of the loop
+            return [jax.lax.cond(i % 2 == 0, sharpen, lambda x: x, x), *call_all(held)]
 
-        return [backend.repeat(turn, lambda i, _: i < turns, x, 8)]
+        results = [jnp.zeros(result.shape, result.dtype) for result in jax.eval_shape(call_all, arguments)]
+        return backend.repeat(turn, lambda i, _: i < turns, [x, *results], 8)
 
-    return run, (normal(3, config.hidden_size), normal(config.hidden_size), np.int32(3))
+    return run, (normal(3, config.hidden_size), normal(config.hidden_size), np.int32(3), *arguments)
 
 
 def attention(params: Params, card: Card) -> Named:

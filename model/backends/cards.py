@@ -128,26 +128,34 @@ def checks(backend: Pallas, config: ModelConfig, form: WeightFormat, tp_size: in
     card = backend.card
     listed = []
     for name in backend.kernels:
+        alone = Pallas(kernels=(name,), card=_tuned_for([name], card), loops="no_graphs")
         kernel = KERNELS[name]
-        tuning = Tuning(**{field: getattr(card.tuning, field) for field in kernel.tuned_by})
-        alone = Pallas(kernels=(name,), card=card._replace(tuning=tuning), loops="no_graphs")
         layers = config.mixers.count(kernel.mixer)
         listed += [Check(name, case, example, alone, layers) for case, example in kernel.examples(params, card)]
-    return listed + _loop_checks(backend, config)
+    return listed + loop_checks(backend, config, form, tp_size)
 
 
-def _loop_checks(backend: Pallas, config: ModelConfig) -> list[Check]:
+def loop_checks(backend: Pallas, config: ModelConfig, form: WeightFormat, tp_size: int = 1) -> list[Check]:
+    """The kernels of a decode step, inside its CUDA graphs. The interpreter has time for only the smallest."""
     if backend.loops == "no_graphs":
         return []
-    kernels = tuple(name for name in backend.kernels if name == "add_norm")
-    inside = Pallas(kernels=kernels, card=backend.card._replace(tuning=Tuning()), loops=backend.loops)
-    return [Check(LOOPS, f"loops={backend.loops!r}", card_examples.loops(config), inside)]
+    kernels = tuple(name for name in backend.kernels if name == "add_norm" or not backend.card.interpret)
+    inside = Pallas(kernels=kernels, card=_tuned_for(kernels, backend.card), loops=backend.loops)
+    example = card_examples.loops(abstract_params(config, form, tp_size), inside.card, kernels)
+    weights = "int4" if form.any_int4 else "dense"
+    return [Check(LOOPS, f"loops={backend.loops!r} and {weights} weights", example, inside)]
+
+
+def _tuned_for(kernels: Iterable[str], card: Card) -> Card:
+    fields = {field: getattr(card.tuning, field) for name in kernels for field in KERNELS[name].tuned_by}
+    return card._replace(tuning=Tuning(**fields))
 
 
 def select(wishes: Wishes, device: Any, config: ModelConfig, form: WeightFormat, host: Host) -> Backend:
     """A kernel that can't run is an error under kernels="pallas", and else one warning."""
     tuning = wishes.tuning or Tuning()
-    int8_head = wishes.rounds_head(form) and bool(min(tuning.most_int8_head_rows, tuning.most_kernel_rows))
+    wanted = wishes.rounds_head(form) and (wishes.int8_head or tuning.int8_head)
+    int8_head = wanted and bool(min(tuning.most_int8_head_rows, tuning.most_kernel_rows))
     reasons = obstacles(parallel.config_on_each(config, host.tp_size), form, int8_head)
     for name in wishes.disabled_kernels:
         reasons.pop(name, None)
@@ -164,10 +172,12 @@ def select(wishes: Wishes, device: Any, config: ModelConfig, form: WeightFormat,
         graphs = failures.pop(LOOPS, None)
         reasons |= failures
         passed = _with_kernels(hoped, (name for name in suitable if name not in failures))
-        if graphs and "add_norm" in failures:  # that kernel was in the loop
-            graphs = check(_loop_checks(passed, config)).get(LOOPS)
+        if graphs and failures:  # those kernels were in the loop
+            graphs = check(loop_checks(passed, config, form, host.tp_size)).get(LOOPS)
         if passed.kernels:
-            backend = dataclasses.replace(passed, loops="no_graphs") if graphs else passed
+            backend = passed
+        if graphs:
+            backend = dataclasses.replace(backend, loops="no_graphs")
 
     unsuited = [a.head_dim for a in config.attentions if not takes_heads(a)]
     if unsuited and reasons.get("attention", "disabled") is None:
@@ -180,7 +190,7 @@ def select(wishes: Wishes, device: Any, config: ModelConfig, form: WeightFormat,
         raise OptionError(f"int8_head needs the int4_matmul kernel, and {why}; leave it unset")
     if problems:
         log.warning("Using slower XLA code where a Pallas kernel is missing (%s)", problems)
-    if graphs and isinstance(backend, Pallas):
+    if graphs:
         log.warning("Running without CUDA graphs, which is slower: their %s", graphs.removeprefix("its "))
     return backend
 

@@ -22,8 +22,9 @@ from headrace.engine.device.drafting import Drafting
 from headrace.engine.device.hardware import Memory
 from headrace.engine.device.lowering import Lowering, Shape
 from headrace.engine.device.mesh import Mesh
-from headrace.model.backends import card_examples, cards
+from headrace.model.backends import card_checks, card_examples, cards
 from headrace.model.backends.pallas import Pallas
+from headrace.model.backends.xla import Xla
 from headrace.model.config import LayerConfig
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.kernels.pallas import Card, tilings
@@ -55,7 +56,7 @@ gpu_device_info {{
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
-  driver_version: "13.0.0" runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0"
+  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
 }}"""
 REFERENCE = parse_config(REFERENCE_SETTINGS)
 MIXTURE = parse_config(qwen.CONFIGS["Qwen3.5-35B-A3B"])
@@ -158,8 +159,10 @@ def abstract(arrays, card):
 def test_each_first_use_check(card, compile_for, check):
     """They have every tiling that the model's steps use, and pools of more than 2^31 values."""
     function, inputs = check.example(check.backend, 6 << 30)
-    compiled = compile_for(lambda: jax.jit(function).lower(*abstract(inputs, card)), check.backend.compiler_options)
+    options = card_checks.compiler_options(check.backend)
+    compiled = compile_for(lambda: jax.jit(function).lower(*abstract(inputs, card)), options)
     assert "mosaic_gpu" in compiled.as_text()
+    assert check.kernel != cards.LOOPS or "__cublas" in compiled.as_text()
 
 
 def test_a_tiling_that_needs_too_much_shared_memory_is_refused(card, compile_for):
@@ -297,6 +300,13 @@ def test_the_other_loops(compile_step, loops, waits):
     compiled, launched = compile_step(programs_of(slice(2, 4), INT4, backend), Shape("decode", 4))
     assert ("kWhile" in thunks.outside_graphs(launched)) == waits
     assert bool(waits_for_the_host(compiled, launched)) == waits
+
+
+def test_xlas_deltanet_has_no_loop_that_waits_for_the_host(card):
+    for case, example in card_examples.delta_step(abstract_params(REFERENCE, INT4), PALLAS.card):
+        function, inputs = example(Xla(gpu=True), 0)
+        text = jax.jit(function).lower(*abstract(inputs, card)).compile().as_text()
+        assert all("known_trip_count" in line for line in text.splitlines() if " while(" in line), case
 
 
 def test_greedy_sampling_reads_the_logits_once(card):

@@ -18,7 +18,8 @@ def test_each_way_of_ending(tmp_path):
         Job("value", functools.partial(os.getenv, "WORD"), 120, {"WORD": "yes"}),
         Job("exception", functools.partial(operator.truediv, 1, 0), 120),
         Job("abort", os.abort, 120, log=tmp_path / "log"),
-        Job("hang", functools.partial(time.sleep, 1000), 1),
+        Job("slow", functools.partial(time.sleep, 1000), 1),
+        Job("no memory", functools.partial(bytearray, 1 << 50), 120),
         Job("killed", functools.partial(signal.raise_signal, signal.SIGKILL), 120),
         Job("no log", os.getpid, 120, log=tmp_path / "missing" / "log"),
     ]
@@ -27,7 +28,8 @@ def test_each_way_of_ending(tmp_path):
         "value": "returned",
         "exception": "raised",
         "abort": "crashed",
-        "hang": "hung",
+        "slow": "timed out",
+        "no memory": "lost",
         "killed": "lost",
         "no log": "lost",
     }

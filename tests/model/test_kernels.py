@@ -120,11 +120,12 @@ def test_a_tall_matrix_is_the_same_in_slabs():
         jax.tree.map(np.testing.assert_array_equal, int4.in_slabs(make, source), whole)
 
 
-def random_int4(outputs, inputs, group):
+def random_int4(outputs, inputs, group, zero_step=1):
     """Scales of few bits, so that the weights are exact in bfloat16 and only the order of the sums differs."""
     rng = np.random.default_rng(0)
     q, zeros = rng.integers(0, 16, (outputs, inputs)), rng.integers(0, 16, (outputs, inputs // group))
     scales = rng.integers(-8, 9, zeros.shape) / 64
+    zeros = zeros * zero_step
     dense = (q - zeros.repeat(group, 1)) * scales.repeat(group, 1)
     return int4.pack(jnp.asarray(q), jnp.asarray(scales, jnp.bfloat16), jnp.asarray(zeros)), dense
 
@@ -138,6 +139,13 @@ def test_int4_matmul(backend, rows, outputs, inputs, group):
     x = normal(rows, inputs).astype(jnp.bfloat16)
     got = jax.jit(matmul, static_argnums=2)(x, laid_out(weight, backend), backend)
     assert relative_error(got, x.astype(float) @ dense.T) < 1e-5
+
+
+def test_zero_points_need_not_be_whole(backend):
+    weight, dense = random_int4(64, 256, 64, zero_step=0.75)
+    x = normal(3, 256).astype(jnp.bfloat16)
+    got = jax.jit(matmul, static_argnums=2)(x, laid_out(weight, backend), backend)
+    assert relative_error(got, x.astype(float) @ dense.T) < 2e-3  # a weight is rounded to bfloat16
 
 
 @pytest.mark.parametrize(("rows", "width", "inputs", "group"), [(3, 96, 1280, 64), (24, 64, 320, 32), (2, 40, 64, 64)])

@@ -1,6 +1,7 @@
 """The choice of kernels for a card, and the check before their first use."""
 
 import dataclasses
+import functools
 import logging
 import types
 import typing
@@ -97,17 +98,40 @@ def test_the_checks_reach_the_end_of_a_large_pool(kernel, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("example", "problem", "lasting"),
+    ("example", "problem"),
     [
-        (faults.wrong, "differ from the reference's by 0.1", True),
-        (faults.not_a_number, "without bound", True),
-        (faults.raises, "ZeroDivisionError", True),
-        (faults.lacks_memory, "MemoryError", False),
+        (faults.wrong, "differ from the reference's by 0.1"),
+        (faults.not_a_number, "without bound"),
+        (faults.raises, "ZeroDivisionError"),
     ],
 )
-def test_what_a_check_catches(example, problem, lasting):
+def test_what_a_check_catches(example, problem):
     verdict = card_checks.run(Check("add_norm", "", example, Pallas(kernels=())))
-    assert (problem in verdict.problem, verdict.lasting) == (True, lasting)
+    assert (problem in verdict.problem, verdict.lasting) == (True, True)
+
+
+def test_the_check_of_loops_calls_each_kernel_of_a_decode_step(monkeypatch):
+    """Traced, and not run."""
+    launched = set()
+
+    def note(name):
+        operation = getattr(Xla, name)
+        monkeypatch.setattr(Pallas, name, lambda *args, **more: launched.add(name) or operation(*args, **more))
+
+    operations = {"partial_sums", "swiglu", "experts", "add_norm", "attention", "deltanet"}
+    for name in operations:
+        note(name)
+    (check,) = cards.loop_checks(Pallas(kernels=EVERYTHING), SMALL, INT4)
+    function, inputs = check.example(check.backend, 0)
+    outside = {equation.primitive.name for equation in jax.make_jaxpr(function)(*inputs).eqns}
+    assert (launched, check.backend.kernels) == (operations, EVERYTHING)
+    assert "dot_general" not in outside
+
+
+def test_checks_with_large_pools_do_not_crowd_the_card():
+    (plain, many), (pooled, few) = card_checks.rounds(cards.checks(Pallas(kernels=EVERYTHING[:5]), REFERENCE, INT4), 8)
+    assert ({check.kernel for check in plain}, many) == ({"int4_matmul", "add_norm", cards.LOOPS}, 8)
+    assert ({check.kernel for check in pooled}, few) == ({"attention", "delta_step", "delta_scan"}, 2)
 
 
 def test_a_crash_and_a_hang_cost_one_warning_and_those_kernels_alone(pallas, monkeypatch, caplog, tmp_path):
@@ -116,9 +140,12 @@ def test_a_crash_and_a_hang_cost_one_warning_and_those_kernels_alone(pallas, mon
         faults.plant(monkeypatch, name, example)
     job = card_checks.job
     monkeypatch.setenv(cards.INTERPRET, "1")
-    monkeypatch.setattr(
-        card_checks, "job", lambda check, site: job(check, site)._replace(deadline=3 if "scan" in check.name else 200)
-    )
+
+    def impatient(check, site):
+        hang = 1 if "scan" in check.name else 0
+        return job(check, site)._replace(call=functools.partial(card_checks.run, check, hang=hang))
+
+    monkeypatch.setattr(card_checks, "job", impatient)
 
     def start(choice="auto"):
         wishes = Wishes(choice, disabled_kernels=["attention", "experts"], tuning=Tuning(loops="no_graphs"))
@@ -128,7 +155,7 @@ def test_a_crash_and_a_hang_cost_one_warning_and_those_kernels_alone(pallas, mon
         assert start().kernels == ("add_norm",)
     (warning,) = caplog.messages
     assert "delta_step can't run: its check with planted crashed (Aborted)" in warning
-    assert "delta_scan can't run: its check with planted did not end within 3 s" in warning
+    assert "delta_scan can't run: its check with planted hung" in warning
 
     monkeypatch.setattr(child, "_Child", None)  # the next start makes no check
     assert start().kernels == ("add_norm",)
@@ -168,7 +195,7 @@ def choose(monkeypatch, tmp_path):
 def test_selection(choose, caplog, monkeypatch):
     cpu = jax.devices("cpu")[0]
     with caplog.at_level(logging.WARNING):
-        assert choose() == choose("pallas") == Pallas(kernels=EVERYTHING, int8_head=True)
+        assert choose() == choose("pallas") == Pallas(kernels=EVERYTHING)
         assert len(choose.checked) == len(set(choose.checked))
         assert (choose("xla"), choose("xla", cpu)) == (Xla(gpu=True), Xla())
         features = {each: choose("pallas", each).card[:2] for each in ("8.6", "10.0", "12.0")}
@@ -203,7 +230,9 @@ def test_when_the_head_has_8_bits(choose):
     dense, packed = WeightFormat(jnp.bfloat16), dataclasses.replace(INT4, int4_head=True)
     assert choose(form=dense, int8_head=True).int8_head
     unwanted = {"int8_head": False}, {"disabled_kernels": ["int4_matmul"]}, {"tuning": Tuning(most_int8_head_rows=0)}
-    assert not any(choose(**wishes).int8_head for wishes in ({"form": dense}, {"form": packed}, *unwanted))
+    measured = {"tuning": Tuning(int8_head=True)}
+    assert (choose().int8_head, choose(**measured).int8_head) == (False, True)
+    assert not any(choose(**measured | wishes).int8_head for wishes in ({"form": dense}, {"form": packed}, *unwanted))
     for wishes in unwanted[1:]:
         with pytest.raises(OptionError, match="int8_head needs the int4_matmul kernel"):
             choose(int8_head=True, **wishes)
@@ -226,13 +255,21 @@ def test_a_new_tuning_checks_only_what_it_changes(choose):
 def test_where_cuda_graphs_fail_they_are_turned_off(choose, caplog):
     choose.endings[cards.LOOPS] = child.Ending("crashed", problem="crashed (Aborted)")
     with caplog.at_level(logging.WARNING):
-        assert choose("pallas") == Pallas(kernels=EVERYTHING, int8_head=True, loops="no_graphs")
+        assert choose("pallas") == Pallas(kernels=EVERYTHING, loops="no_graphs")
     (warning,) = caplog.messages
     assert "without CUDA graphs" in warning
 
 
-def test_a_check_that_could_not_be_made_is_tried_alone_and_not_remembered(choose):
-    choose.endings["add_norm"] = child.Ending("lost", problem="was ended from outside (Killed)")
+def test_graphs_that_fail_are_turned_off_for_xlas_code_too(choose, caplog):
+    choose.endings[""] = child.Ending("crashed", problem="crashed (Aborted)")
+    with caplog.at_level(logging.WARNING):
+        assert choose() == Xla(gpu=True, loops="no_graphs")
+    assert "without CUDA graphs" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["lost", "timed out"])
+def test_a_check_that_could_not_be_made_is_tried_alone_and_not_remembered(choose, how):
+    choose.endings["add_norm"] = child.Ending(how, problem="did not end")
     assert "add_norm" not in choose().kernels
     assert choose.checked.count("add_norm: rows of 64") == 2
     choose.endings.clear()

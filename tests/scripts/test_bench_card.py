@@ -10,12 +10,12 @@ import jax
 import pytest
 from headrace.engine.device import tunings
 from headrace.model import child
-from headrace.model.backends import cards
+from headrace.model.backends import card_checks, cards
 from headrace.model.backends.verdicts import Verdict
 from headrace.model.child import Ending
 from headrace.model.kernels.pallas import Card
 from headrace.model.kernels.pallas.tuning import Tuning
-from headrace.scripts.bench.card import choices, journal, loads
+from headrace.scripts.bench.card import choices, journal, loads, trials
 from headrace.scripts.bench.card.stages import Survey
 from headrace.scripts.main import main
 
@@ -25,46 +25,66 @@ def events(folder, kind="end"):
     return [event for event in listed if event["event"] == kind]
 
 
-def test_the_rehearsal_goes_on_after_a_hang_and_an_abort(tmp_path, monkeypatch, capsys):
+def test_the_rehearsal_goes_on_after_a_timeout_an_abort_and_a_lack_of_memory(tmp_path, monkeypatch, capsys):
     if jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter needs JAX 0.12")
-    faults.plant(monkeypatch, "add_norm", faults.hangs)
+    faults.plant(monkeypatch, "add_norm", faults.compiles_for_ever)
+    faults.plant(monkeypatch, "attention", faults.lacks_memory)
     faults.plant(monkeypatch, "delta_scan", faults.aborts)
     job = Survey._job
-    monkeypatch.setattr(  # only the hang's deadline is short
-        Survey, "_job", lambda self, name, call, s, **k: job(self, name, call, 3 if "add_norm" in name else s, **k)
+    monkeypatch.setattr(  # only one deadline is short
+        Survey, "_job", lambda self, name, call, s, **k: job(self, name, call, 1 if "add_norm" in name else s, **k)
     )
     command = ["bench", "card", "--rehearse", f"--output={tmp_path}", "--budget=3000"]
     assert main(command) == 1
 
     ended = events(tmp_path)
     failed = {event["item"]: event["how"] for event in ended if event["how"] != "returned"}
-    assert failed == {"add_norm: planted": "hung", "delta_scan: planted": "crashed"}
-    stages = [stage for stage in dict.fromkeys(event["stage"] for event in ended) if stage != "checks of the tuning"]
+    assert failed == {"add_norm: planted": "timed out", "attention: planted": "lost", "delta_scan: planted": "crashed"}
+    by_chance = "checks of the tuning", "tuned speed"
+    stages = [stage for stage in dict.fromkeys(event["stage"] for event in ended) if stage not in by_chance]
     assert stages == [
         "machine",
         "checks",
+        "checks again",
         "parity",
-        "tuning",
-        "loops",
         "speed",
         "parity with drafts",
         "speculation",
+        "tuning",
+        "loops",
         "mma",
         "profile",
     ]
-    assert all(trial["microseconds"] > 0 for event in ended if event["stage"] == "tuning" for trial in event["value"])
+    tuning = {event["item"]: event["value"] for event in ended if event["stage"] == "tuning"}
+    assert all(0 < loss["kl"] < 1e-3 for loss in tuning.pop(trials.HEAD_LOSS))
+    assert all(trial["microseconds"] > 0 for each in tuning.values() for trial in each)
     report = (tmp_path / "report.md").read_text()
     assert capsys.readouterr().out.strip() == report.strip()
-    for expected in ("It crashed (Aborted)", "It did not end within", "passed: int4_matmul, delta_step, attention."):
+    for expected in (
+        "It crashed (Aborted)",
+        "It did not end within",
+        "MemoryError",
+        "passed: int4_matmul, delta_step.",
+    ):
         assert expected in report
-    for heading in ("logprobs against XLA's", "## Loops", "## Speed: flood", "70% were accepted", "## Time by kernel"):
+    for heading in (
+        "logprobs against XLA's",
+        "## Loops",
+        "## The 8-bit head",
+        "## Speed: flood",
+        "70% were accepted",
+        "## Time by kernel",
+    ):
         assert heading in report
     assert "faults.py" in (tmp_path / "logs" / "checks-delta_scan-planted.log").read_text()
     assert tunings.read(tmp_path / "tuning.json", "cpu") == tunings.installed("cpu", tmp_path / "work" / "headrace")
 
     assert main([*command, "--resume"]) == 1
-    assert [event["item"] for event in events(tmp_path)[len(ended) :]] == ["machine"]
+    again = {event["item"] for event in events(tmp_path)[len(ended) :]}
+    assert again == {"machine", "small sum", "add_norm: planted", "attention: planted"}
+    kept = {path.name.split("-")[0] for path in (tmp_path / "work" / "headrace" / "kernels").iterdir()}
+    assert kept & {"add_norm", "attention", "delta_scan"} == {"delta_scan"}
 
 
 def test_with_no_card_it_says_so_and_opens_no_device_itself(tmp_path):
@@ -100,7 +120,14 @@ def staged(monkeypatch, tmp_path):
         if stage == "loops":
             milliseconds = 1 if job.name == "graph" else 2
             return AGREES | {"loops": job.name, "greedy_ms": milliseconds, "sampled_ms": 2, "greedy_in_launch": 0}
-        values = {"parity": AGREES, "tuning": [], "speed": benchmark, "speculation": benchmark, "profile": benchmark}
+        values = {
+            "parity": AGREES,
+            "tuning": [],
+            "speed": benchmark,
+            "tuned": benchmark,
+            "speculation": benchmark,
+            "profile": benchmark,
+        }
         return values.get(stage.split()[0], Verdict(None, 0.001))
 
     def run(*flags, answer=lambda stage, job: None, command=("card", f"--output={tmp_path / 'out'}")):
@@ -127,9 +154,49 @@ def test_the_fastest_loops_are_measured_and_installed(staged):
     assert staged() == 0
     assert staged.installed() == Tuning(card="H100", loops="graph")
     assert "| one request, bf16, decoding | 300 | 280 | tokens/s | met |" in staged.report()
-    for job in (job for stage, job in staged.jobs if stage == "speed"):
-        (path,) = (flag.removeprefix("--tuning=") for flag in job.call.args[0] if flag.startswith("--tuning="))
-        assert tunings.read(Path(path), "H100").loops == "graph"
+    timed = {}
+    for stage, job in staged.jobs:
+        if "speed" in stage:
+            (path,) = (flag.removeprefix("--tuning=") for flag in job.call.args[0] if flag.startswith("--tuning="))
+            timed[stage] = tunings.read(Path(path), "H100").loops
+    assert timed == {"speed": "fixed", "tuned speed": "graph"}
+
+
+def test_a_run_that_ends_while_tuning_has_its_speeds(staged):
+    assert staged("--budget=100", answer=lambda stage, _: Ending("timed out") if stage == "tuning" else None) == 1
+    assert "budget ran out in the stage tuning" in staged.report()
+    assert "## Speed: int4" in staged.report()
+
+
+@pytest.mark.parametrize("how", ["lost", "timed out"])
+def test_a_check_that_lacked_memory_or_time_is_tried_alone_and_on_resuming(staged, how, monkeypatch):
+    monkeypatch.setattr("headrace.engine.device.hardware.usable_cores", lambda: 8)
+    name = "attention: prompts"
+    assert staged(answer=lambda _, job: Ending(how, problem="failed") if job.name == name else None) == 1
+    assert [job.deadline for _, job in staged.jobs if job.name == name] == [card_checks.DEADLINE] * 2
+    assert "passed: int4_matmul, add_norm, delta_step, delta_scan." in staged.report()
+    assert staged("--resume") == 0
+    assert "passed: int4_matmul, add_norm, delta_step, delta_scan, attention." in staged.report()
+
+
+def test_parity_that_times_out_blames_nothing(staged, tmp_path):
+    assert staged(answer=lambda stage, _: Ending("timed out", problem="timed out") if stage == "parity" else None) == 1
+    assert staged.stages() == {"machine", "checks", "parity", "mma"}
+    assert tunings.read(tmp_path / "out" / "tuning.json", "H100").loops == "fixed"
+    assert staged("--resume") == 0
+
+
+@pytest.mark.parametrize(("microseconds", "kl", "used"), [(6, 4e-4, True), (9.9, 4e-4, False), (6, 2e-3, False)])
+def test_the_head_gets_8_bits_if_that_is_faster_and_loses_little(staged, microseconds, kl, used):
+    def answer(stage, job):
+        if job.name == trials.HEAD_LOSS:
+            return Ending("returned", [{"kl": kl}])
+        if stage == "tuning" and job.name.startswith("248320x"):
+            return Ending("returned", [trial(8, microseconds, 1, True), trial(8, 10)])
+
+    assert staged(answer=answer) == 0
+    assert staged.installed().int8_head == used
+    assert f"| {kl:.1e} |" in staged.report()
 
 
 def test_drafts_are_not_timed_if_they_differ_from_xla(staged):
@@ -147,12 +214,12 @@ def test_drafts_are_not_timed_if_they_differ_from_xla(staged):
     ],
 )
 def test_records_are_kept_where_they_save_time(times, expected):
-    trials = [
+    timed = [
         {"rows": rows, "fields": {"lazy_records": count}, "microseconds": time}
         for rows, each in times.items()
         for count, time in zip((0, 4, 8), each, strict=False)
     ]
-    assert choices.records(trials, Tuning()) == expected
+    assert choices.records(timed, Tuning()) == expected
 
 
 def test_only_and_noinstall(staged):
@@ -183,8 +250,8 @@ def test_a_kernel_that_is_wrong_only_in_a_whole_model_is_found_and_left_out(stag
 def test_a_tuning_that_fails_its_check_is_not_used(staged):
     def answer(stage, job):
         if (stage, job.name) == ("tuning", "delta_step"):
-            trials = [{"rows": 1, "fields": {"most_spread_delta_rows": n}, "microseconds": 1 + n} for n in (0, 1)]
-            return Ending("returned", trials)
+            timed = [{"rows": 1, "fields": {"most_spread_delta_rows": n}, "microseconds": 1 + n} for n in (0, 1)]
+            return Ending("returned", timed)
         return Ending("crashed", problem="crashed") if stage == "checks of the tuning" else None
 
     assert staged(answer=answer) == 1
@@ -201,7 +268,7 @@ def test_it_stops_when_the_card_no_longer_answers(staged):
 
 
 def test_an_item_that_the_budget_cuts_is_no_failure_and_is_resumed(staged, tmp_path):
-    assert staged("--budget=200", answer=lambda _, job: Ending("hung") if job.name == "bf16" else None) == 1
+    assert staged("--budget=200", answer=lambda _, job: Ending("timed out") if job.name == "bf16" else None) == 1
     assert all(job.deadline < 200 for _, job in staged.jobs)
     assert ("budget ran out" in staged.report(), "## Failures" in staged.report()) == (True, False)
     with (tmp_path / "out" / "events.jsonl").open("a") as file:
@@ -248,7 +315,7 @@ def trial(rows, microseconds, splits=None, in_use=False):
 
 
 def test_a_tiling_must_be_clearly_faster():
-    trials = [
+    timed = [
         trial(8, 10, 1, True),
         trial(8, 9, 2),
         trial(8, 8, 4),
@@ -256,22 +323,22 @@ def test_a_tiling_must_be_clearly_faster():
         trial(16, 10, 1, True),
         trial(16, 9.9, 2),
     ]
-    (entry,) = choices.products([[*trials, {"rows": 8, "in_use": False, "problem": "failed"}]], Tuning())
+    (entry,) = choices.products([[*timed, {"rows": 8, "in_use": False, "problem": "failed"}]], Tuning())
     assert (entry.product.rows, entry.tiling.splits) == (8, 4)
 
 
 @pytest.mark.parametrize(("at_256", "at_512", "expected"), [(1, 1, 512), (1, 9, 256), (9, 1, 128)])
 def test_the_kernel_keeps_the_rows_at_which_it_beats_xla(at_256, at_512, expected):
-    trials = [trial(256, at_256, 1), trial(256, 5), trial(512, at_512, 1), trial(512, 5)]
-    assert choices.most_kernel_rows([trials], Tuning()) == expected
-    assert choices.most_kernel_rows([trials[:3]], Tuning(most_kernel_rows=64)) == 64
+    timed = [trial(256, at_256, 1), trial(256, 5), trial(512, at_512, 1), trial(512, 5)]
+    assert choices.most_kernel_rows([timed], Tuning()) == expected
+    assert choices.most_kernel_rows([timed[:3]], Tuning(most_kernel_rows=64)) == 64
 
 
 def test_attentions_settings_must_win_over_all_contexts():
     times = {(2, 32): (10, 100), (1, 16): (5, 300), (4, 64): (11, 70), (1, 32): (1,)}
-    trials = [
+    timed = [
         {"rows": 1, "tokens": i, "microseconds": t, "fields": {"attention_blocks": a, "most_attention_splits": b}}
         for (a, b), each in times.items()
         for i, t in enumerate(each)
     ]
-    assert choices.attention(trials, Tuning()) == {"attention_blocks": 4, "most_attention_splits": 64}
+    assert choices.attention(timed, Tuning()) == {"attention_blocks": 4, "most_attention_splits": 64}

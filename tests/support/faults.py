@@ -3,6 +3,7 @@
 import os
 import time
 
+import jax
 import numpy as np
 from headrace.model.backends import cards
 from headrace.model.backends.pallas import Pallas
@@ -36,8 +37,12 @@ def aborts(backend, _):
     return _only_in_the_kernel(backend, lambda x: os.abort())
 
 
-def hangs(backend, _):
+def compiles_for_ever(backend, _):
     return _only_in_the_kernel(backend, lambda x: time.sleep(1000))
+
+
+def hangs(backend, _):
+    return _only_in_the_kernel(backend, lambda x: jax.pure_callback(lambda _: time.sleep(1000), x, x))
 
 
 def plant(monkeypatch, name, example):

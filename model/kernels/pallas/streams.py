@@ -166,5 +166,6 @@ def _quarters(w_smem: Any, scales: list[Any], zeros: list[Any], card: Card) -> I
         return jnp.where(mosaic.iota(1) < group, of_group(first), of_group(first + 1))
 
     for j in range(4):
-        w = mosaic.nibbles_plus_128(packed, 4 * j, card) - (spread(zeros, j) + 128)
+        nibbles = mosaic.nibbles_plus_128(packed, 4 * j, card) - 128  # bfloat16 would round a zero point + 128
+        w = nibbles - spread(zeros, j)
         yield pl.ds(j * QUARTER, QUARTER), w * spread(scales, j)

@@ -73,6 +73,7 @@ class Tuning(BaseModel, frozen=True, extra="forbid"):
     loops: Loops = "fixed"
     # The int4 kernel unpacks the weights anew for each tile of rows. With more rows than this, XLA unpacks them once.
     most_kernel_rows: RowLimit = 256
+    int8_head: StrictBool = False  # an 8-bit head is the default beside int4, as its gain and its loss were measured
     most_int8_head_rows: RowLimit = 32  # with more, a product waits on arithmetic, and the exact head is faster
     attention_blocks: Size = Field(default=2, le=16)  # for each multiprocessor, when a decode step splits its contexts
     most_attention_splits: Size = Field(default=32, le=64)

@@ -100,7 +100,7 @@ def _decode_with_records(
     conv_state, convolved = replay.convolve(pool.conv_state, runs, plan, qkv, inputs.taps)
     q, k, v = (a.reshape(*rows.shape, *a.shape[1:]) for a in split_heads(convolved.reshape(rows.size, -1), config))
     tokens = replay.Tokens(q, k, v, jnp.exp(log_decay), beta)
-    pool, out = replay.recur(pool.replace(conv_state=conv_state), runs, plan, tokens, rows_at_once(gpu))
+    pool, out = replay.recur(pool.replace(conv_state=conv_state), runs, plan, tokens, rows_at_once(gpu), gpu)
     packed = jnp.zeros((rows.size, *out.shape[2:]), jnp.float32)
     return pool, write(packed, jnp.where(order < runs.lengths[:, None], rows, -1), out)
 
@@ -207,10 +207,8 @@ def _one_token(
         out = write(out, jnp.where(slot == NO_SLOT, -1, rows), (state * query[:, :, None]).sum(-1))
         return pool, read(pool, slots_of(i + 1), jnp.float32), out
 
-    end = jnp.max(jnp.where(slots == NO_SLOT, 0, jnp.arange(len(slots)) + 1))
-    pool, _, out = lax.fori_loop(
-        0, -(-end // n), group, (pool, read(pool, slots_of(0), jnp.float32), jnp.zeros_like(v))
-    )
+    start = pool, read(pool, slots_of(0), jnp.float32), jnp.zeros_like(v)
+    pool, _, out = lax.fori_loop(0, replay.groups(slots, n, gpu), group, start)
     return pool, out
 
 

@@ -34,7 +34,15 @@ def convolve(
     return write(conv_states, (slots, entries), seen), convolved
 
 
-def recur(pool: RecurrentState, runs: Runs, replay: Replay, tokens: Tokens, n: int) -> tuple[RecurrentState, jax.Array]:
+def groups(slots: jax.Array, n: int, gpu: bool) -> jax.Array | int:
+    """The groups of n rows to go through. A GPU takes all, as a count that data decides makes it wait for the host."""
+    rows = len(slots) if gpu else live_rows(slots)
+    return -(-rows // n)
+
+
+def recur(
+    pool: RecurrentState, runs: Runs, replay: Replay, tokens: Tokens, n: int, gpu: bool
+) -> tuple[RecurrentState, jax.Array]:
     """n runs at a time. Returns the pool and [runs, width, heads, value]."""
     assert pool.records is not None
     n = min(n, len(runs.slots))
@@ -50,7 +58,8 @@ def recur(pool: RecurrentState, runs: Runs, replay: Replay, tokens: Tokens, n: i
         slots = slots_of(i)
         records, plan, new = jax.tree.map(lambda array: read(array, own, array.dtype), (held, replay, tokens))
         new = jax.tree.map(lambda array: array.swapaxes(0, 1), new)
-        state, first = _one_token(_replayed(state, records, plan.pending), jax.tree.map(lambda a: a[0], new))
+        state = _replayed(state, records, plan.pending, gpu)
+        state, first = _one_token(state, jax.tree.map(lambda a: a[0], new))
         states = write(states, jnp.where(plan.first == FOLD, slots, NO_SLOT), state)
         _, rest = lax.scan(_one_token, state, jax.tree.map(lambda array: array[1:], new))
         update, answer = (jnp.concatenate([a[None], b]).swapaxes(0, 1) for a, b in zip(first, rest, strict=True))
@@ -59,7 +68,7 @@ def recur(pool: RecurrentState, runs: Runs, replay: Replay, tokens: Tokens, n: i
 
     zeros = jnp.zeros_like(tokens.v)
     start = pool.state, read(pool.state, slots_of(0), jnp.float32), zeros, zeros
-    states, _, updates, out = lax.fori_loop(0, -(-live_rows(runs.slots) // n), group, start)
+    states, _, updates, out = lax.fori_loop(0, groups(runs.slots, n, gpu), group, start)
 
     # Adding a zero that depends on the loop puts the records' write after their read. JAX 0.10 would else copy them.
     order = jnp.arange(runs.width) + (jnp.isnan(updates[0, 0, 0, 0]) & jnp.isinf(updates[0, 0, 0, 0]))
@@ -69,7 +78,7 @@ def recur(pool: RecurrentState, runs: Runs, replay: Replay, tokens: Tokens, n: i
     return pool.replace(state=states, records=records), out
 
 
-def _replayed(state: jax.Array, records: Records, pending: jax.Array) -> jax.Array:
+def _replayed(state: jax.Array, records: Records, pending: jax.Array, gpu: bool) -> jax.Array:
     """The records beyond those that are pending may hold anything."""
 
     def apply(i: jax.Array, state: jax.Array) -> jax.Array:
@@ -77,6 +86,8 @@ def _replayed(state: jax.Array, records: Records, pending: jax.Array) -> jax.Arr
         after = state * records.decays[:, i, :, None, None] + change
         return jnp.where(i < pending[:, None, None, None], after, state)
 
+    if gpu:
+        return lax.fori_loop(0, records.decays.shape[1], apply, state, unroll=True)
     return lax.fori_loop(0, pending.max(), apply, state)
 
 

@@ -3,13 +3,14 @@
 import collections
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....model.kernels.pallas.tuning import TunedProduct, Tuning
 from . import parity
 from .trials import HEAD_ROWS, MANY_ROWS
 
 _MARGIN = 0.97  # the share of the time in use that a rival must get under
+MOST_HEAD_KL = 1e-3
 
 Trials = Sequence[dict[str, Any]]
 
@@ -61,6 +62,29 @@ def _last_win(wins: dict[int, bool | None], least: int, current: int) -> int:
 def most_kernel_rows(matrices: Sequence[Trials], tuning: Tuning) -> int:
     wins = {rows: _kernel_wins(matrices, rows) for rows in MANY_ROWS}
     return _last_win(wins, MANY_ROWS[0] // 2, tuning.most_kernel_rows)
+
+
+class Head(NamedTuple):
+    """The 8-bit head beside the exact one, for the fewest rows."""
+
+    microseconds: float
+    exact_microseconds: float
+    kl: float
+
+    @property
+    def worthwhile(self) -> bool:
+        return self.microseconds < _MARGIN * self.exact_microseconds and self.kl <= MOST_HEAD_KL
+
+
+def head(heads: Sequence[Trials], losses: Trials) -> Head | None:
+    """None if a figure is missing."""
+    trials = [trial for each in heads for trial in _timed(each)]
+    fewest = min((trial["rows"] for trial in trials), default=0)
+    rounded = [_time(trial) for trial in _timed(trials, rows=fewest) if "entry" in trial]
+    exact = [_time(trial) for trial in _timed(trials, rows=fewest, entry=None)]
+    if not (rounded and exact and losses):
+        return None
+    return Head(min(rounded), min(exact), statistics.mean(loss["kl"] for loss in losses))
 
 
 def most_int8_head_rows(heads: Sequence[Trials], tuning: Tuning) -> int:

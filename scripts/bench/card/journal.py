@@ -17,6 +17,7 @@ from ....model.child import Ending, Job
 log = logging.getLogger("headrace")
 
 _RESERVE = 3  # seconds of the budget, for ending children and writing the report
+_MOST_TIMEOUTS = 3  # of one item, so that one which never ends doesn't use up every resumed run
 
 
 class Stop(Exception):
@@ -89,7 +90,7 @@ class Journal:
 
         with contextlib.closing(child.run_all(starting(), at_once)) as endings:
             for job, ending in endings:
-                if ending.how == "hung" and job.deadline < pending[job.name].deadline:
+                if ending.how == "timed out" and job.deadline < pending[job.name].deadline:
                     self.note("cut", stage=stage, item=job.name)
                     continue
                 self.note("end", stage=stage, item=job.name, settings=settings, **ending._asdict())
@@ -100,11 +101,12 @@ class Journal:
         return {job.name: found[job.name] for job in jobs}
 
     def _recall(self, stage: str, item: str, settings: Any) -> Ending | None:
-        """An item that was lost says nothing of the card, and so runs again."""
+        """An item that was lost or timed out says nothing of the card, and so runs again."""
         wanted = {"event": "end", "stage": stage, "item": item, "settings": json.loads(json.dumps(settings))}
-        for event in reversed(self.events):
-            if all(event.get(name) == value for name, value in wanted.items()) and event["how"] != "lost":
-                return _ending_of(event)
+        endings = [_ending_of(event) for event in self.events if wanted.items() <= event.items()]
+        timeouts = sum(ending.how == "timed out" for ending in endings)
+        if endings and (endings[-1].settled or timeouts >= _MOST_TIMEOUTS):
+            return endings[-1]
         return None
 
 

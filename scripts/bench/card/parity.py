@@ -9,6 +9,7 @@ import numpy as np
 
 from ....engine import LLM, RequestOutput, SamplingParams
 from ....engine.llm import engine_of
+from ....model import child
 from .. import work
 from . import turns
 from .loads import Loads
@@ -27,11 +28,11 @@ def compare(model: str, options: dict[str, Any], loads: Loads) -> dict[str, Any]
 
 
 def time_loops(model: str, options: dict[str, Any], loads: Loads, lock: Path) -> dict[str, Any]:
-    with turns.preparing(lock), turns.at_most(120 * loads.patience):
+    with turns.preparing(lock), child.at_most(240 * loads.patience):
         llm = _engine(model, options, loads)
         result = _compare(llm, model, options, loads)
     greedy = work.greedy(loads.timed_reply)
-    with turns.timing(lock), turns.at_most(20 * loads.patience):
+    with turns.timing(lock), child.at_most(20 * loads.patience):
         for name, params in {"greedy": greedy, "sampled": greedy.clone(**work.SAMPLING)}.items():
             result[f"{name}_ms"], result[f"{name}_in_launch"] = _time_steps(llm, _prompts(llm, loads), params)
     return result

@@ -27,9 +27,11 @@ from ....model.weights.formats import WeightFormat, abstract_params
 from . import choices, items, loads, parity, trials
 from .journal import Journal, Stop
 
-STAGES = ("checks", "parity", "tuning", "speed", "speculation", "mma", "profile")
+STAGES = ("checks", "parity", "speed", "speculation", "tuning", "mma", "profile")
 
 _INT4 = WeightFormat(jnp.bfloat16, int4=True)
+_BFLOAT16 = WeightFormat(jnp.bfloat16)
+_PARITY_DEADLINE = 300  # seconds, in which two engines compile
 _FORMATS = {"int4": "int4", "bfloat16": None}  # and their `quantization`
 _CHILD_BYTES = 8 << 30  # of the card, that each of several children may need
 
@@ -61,6 +63,7 @@ class Survey:
         self.kernels: list[str] = []  # those that nothing has been found wrong with
         self.verdicts: dict[tuple[str, str], Verdict] = {}  # by stage and check
         self.agrees = False  # with XLA, under these kernels and this tuning
+        self.head: choices.Head | None = None  # what 8 bits gain and lose there
         self.runs: dict[str, Any] = {}
         self.profiles: dict[str, Any] = {}
         self.installed: Path | None = None
@@ -83,12 +86,15 @@ class Survey:
             self._check()
             if timed or "parity" in stages:
                 self._compare_with_xla()
-            if self.agrees and "tuning" in stages:
-                self._tune(install)
             if self.agrees and "speed" in stages:
                 self._measure("speed", self.loads.runs, runs, self.runs, ["--compare"] * compare)
             if self.agrees and "speculation" in stages and self.config.deltanet:
                 self._speculate(runs)
+            untuned = self.tuning
+            if self.agrees and "tuning" in stages:
+                self._tune(install)
+            if self.tuning != untuned and "speed" in stages:
+                self._measure("tuned speed", {"int4, tuned": self.loads.runs["int4"]}, None, self.runs, [])
             if "mma" in stages:
                 self._check_mma()
             if self.agrees and "profile" in stages:
@@ -139,11 +145,16 @@ class Survey:
         self.kernels = [name for name, why in obstacles.items() if not why]
         failed = self._run_checks("checks", self._checks(self.tuning), self.tuning)
         self.kernels = [name for name in self.kernels if name not in failed]
+        if failed - {cards.LOOPS}:  # those kernels were in the loops
+            loops = [check for check in self._checks(self.tuning) if check.kernel == cards.LOOPS]
+            self._run_checks("checks again", loops, self.tuning)
 
     def _compare_with_xla(self) -> None:
         """If they differ, each kernel runs alone to find the culprit. If none is, CUDA graphs are the suspect."""
-        if not (differing := self._run_parity("parity")):
-            self.agrees = True
+        endings = self._run_parity("parity")
+        differing = [name for name, ending in endings.items() if ending.settled and not parity.agrees(ending.value)]
+        if not differing:
+            self.agrees = all(ending.settled for ending in endings.values())
             return
         plain = self.tuning.model_copy(update={"loops": "no_graphs"})
         in_use = self._engine_kernels()
@@ -155,8 +166,10 @@ class Survey:
                 self._keep(check, Verdict("passed, but `headrace bench card` found the kernel wrong in a whole model"))
         self.kernels = [name for name in self.kernels if name not in culprits]
         if not culprits:
+            if not all(ending.settled for ending in endings.values()):
+                return
             self._adopt(plain)
-        self.agrees = not self._run_parity("parity again")
+        self.agrees = all(parity.agrees(ending.value) for ending in self._run_parity("parity again").values())
 
     def _tune(self, install: bool) -> None:
         tuned = self._tune_kernels()
@@ -169,7 +182,7 @@ class Survey:
         for loops in typing.get_args(Loops):
             options = self._options("int4", self._engine_kernels(), tuned.model_copy(update={"loops": loops}))
             call = functools.partial(parity.time_loops, self._short_model, options, self.loads, self._lock)
-            jobs.append(self._job(loops, call, 180))
+            jobs.append(self._job(loops, call, _PARITY_DEADLINE))
         endings = self._run("loops", jobs, tuned, self._at_once)
         if best := choices.loops({name: ending.value for name, ending in endings.items()}, tuned.loops):
             self._adopt(tuned.model_copy(update={"loops": best}))
@@ -186,6 +199,8 @@ class Survey:
             matrices = card_examples.matrices(params, every)[: 1 if self.rehearse else None]
             with_norm = "add_norm" in self.kernels
             calls |= {str(matrix): functools.partial(trials.products, matrix, with_norm) for matrix in matrices}
+        if any(matrix.int8 for matrix in matrices):
+            calls[trials.HEAD_LOSS] = trials.head_loss
         if "attention" in self.kernels:
             calls["attention"] = trials.attention
         if "delta_step" in self.kernels and card.tma:
@@ -200,7 +215,9 @@ class Survey:
 
         layers = [found[str(matrix)] for matrix in matrices if not matrix.int8]
         heads = [found[str(matrix)] for matrix in matrices if matrix.int8]
+        self.head = choices.head(heads, found.get(trials.HEAD_LOSS, []))
         changes = {
+            "int8_head": self.head.worthwhile if self.head else self.tuning.int8_head,
             "products": choices.products([*layers, *heads], self.tuning),
             "most_kernel_rows": choices.most_kernel_rows(layers, self.tuning),
             "most_int8_head_rows": choices.most_int8_head_rows(heads, self.tuning),
@@ -238,7 +255,8 @@ class Survey:
             return
         options = self._options("int4", self._engine_kernels(), self.tuning)
         options["speculative_config"] = {"method": "mtp", "num_speculative_tokens_per_batch_size": [[1, 4, 3]]}
-        job = self._job("int4", functools.partial(parity.compare, self._short_model, options, self.loads), 150)
+        call = functools.partial(parity.compare, self._short_model, options, self.loads)
+        job = self._job("int4", call, _PARITY_DEADLINE)
         if parity.agrees(self._run("parity with drafts", [job], self.tuning)[job.name].value):
             self._measure("speculation", self.loads.speculation, wanted, self.runs, [])
 
@@ -270,26 +288,40 @@ class Survey:
         return Job(name, call, seconds * self.loads.patience, environment)
 
     def _run(self, stage: str, jobs: Sequence[Job], tuning: Tuning, at_once: int = 1) -> dict[str, Ending]:
-        """After a crash or a hang, it goes on only if the card still adds up. It never resets the card."""
+        """Children may run out of memory or time side by side, so each that did gets one more try alone."""
+        endings = self._run_once(stage, jobs, tuning, at_once)
+        if at_once > 1:
+            endings |= self._run_once(stage, [job for job in jobs if not endings[job.name].settled], tuning, 1)
+        return endings
+
+    def _run_once(self, stage: str, jobs: Sequence[Job], tuning: Tuning, at_once: int) -> dict[str, Ending]:
+        """After a crash, a hang or a timeout, it goes on only if the card still adds up. It never resets the card."""
         known = len(self.journal.events)
         settings = {"kernels": self.kernels, "tuning": tunings.digest(tuning)}
         endings = self.journal.run(stage, jobs, settings, at_once)
-        if any(event.get("how") in ("crashed", "hung") for event in self.journal.events[known:]):
+        if any(event.get("how") in ("crashed", "hung", "timed out") for event in self.journal.events[known:]):
             probe = self._job("small sum", functools.partial(items.small_sum, self._site.kind), 30)
             if not self.journal.run("machine", [probe], settings=time.time())[probe.name].value:
                 raise Stop(f"the card no longer answers after a failure in the stage {stage}")
         return endings
 
     def _checks(self, tuning: Tuning, **features: Any) -> list[Check]:
+        """All that an engine makes in int4, and its loops in bfloat16."""
         card = self._card._replace(tuning=tuning, **features)
-        int8_head = "int4_matmul" in self.kernels and tuning.most_int8_head_rows > 0
+        int8_head = "int4_matmul" in self.kernels and tuning.int8_head
         backend = Pallas(kernels=tuple(self.kernels), card=card, loops=tuning.loops, int8_head=int8_head)
-        return cards.checks(backend, self.config, _INT4)
+        dense = Pallas(
+            kernels=tuple(name for name in self.kernels if name != "int4_matmul"), card=card, loops=tuning.loops
+        )
+        return cards.checks(backend, self.config, _INT4) + cards.loop_checks(dense, self.config, _BFLOAT16)
 
     def _run_checks(self, stage: str, checks: Sequence[Check], tuning: Tuning) -> set[str]:
         """Whatever the engine remembers. The verdicts replace its own. Returns the kernels that failed."""
-        jobs = [self._job(check.name, card_checks.job(check, self._site).call, 120) for check in checks]
-        endings = self._run(stage, jobs, tuning, self._at_once)
+        endings = {}
+        for among, at_once in card_checks.rounds(checks, self._at_once):
+            calls = {check.name: card_checks.job(check, self._site).call for check in among}
+            jobs = [self._job(name, call, card_checks.DEADLINE) for name, call in calls.items()]
+            endings |= self._run(stage, jobs, tuning, at_once)
         for check in checks:
             verdict = Verdict(*card_checks.verdict_of(endings[check.name]))
             self.verdicts[stage, check.name] = verdict
@@ -310,13 +342,12 @@ class Survey:
 
     def _parity_job(self, name: str, quantization: str | None, kernels: Collection[str], tuning: Tuning) -> Job:
         options = self._options(quantization, kernels, tuning)
-        return self._job(name, functools.partial(parity.compare, self._short_model, options, self.loads), 150)
+        call = functools.partial(parity.compare, self._short_model, options, self.loads)
+        return self._job(name, call, _PARITY_DEADLINE)
 
-    def _run_parity(self, stage: str) -> list[str]:
-        """Returns the formats that don't agree with XLA."""
+    def _run_parity(self, stage: str) -> dict[str, Ending]:
         jobs = [self._parity_job(name, each, self._engine_kernels(), self.tuning) for name, each in _FORMATS.items()]
-        endings = self._run(stage, jobs, self.tuning, self._at_once)
-        return [name for name, ending in endings.items() if not parity.agrees(ending.value)]
+        return self._run(stage, jobs, self.tuning, self._at_once)
 
 
 def _open(model: str) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import profile, report
-from . import goals, parity
+from . import choices, goals, parity
 from .stages import Survey
 
 
@@ -92,6 +92,11 @@ def _tuning(survey: Survey) -> Iterator[str]:
     if rows:
         yield "## Loops, on the model's first layers"
         yield _table([["Loops", "Greedy, ms a step", "Sampled", "Host's time in launching"], *rows])
+    if head := survey.head:
+        yield "## The 8-bit head, on random weights"
+        header = ["Microseconds", "The exact head's", f"KL (limit {choices.MOST_HEAD_KL})", "Worth using"]
+        times = map(report.number, (head.microseconds, head.exact_microseconds))
+        yield _table([header, [*times, f"{head.kl:.1e}", "yes" if head.worthwhile else "no"]])
     tuning = survey.tuning
     settings = tuning.model_dump(exclude={"format_version", "card", "products"})
     yield "## Tuning\n\n" + "; ".join(f"{name}={value}" for name, value in settings.items())

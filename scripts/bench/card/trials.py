@@ -18,6 +18,7 @@ from ....model.backends.pallas import Pallas
 from ....model.config import ModelConfig
 from ....model.kernels.pallas import Card, tilings
 from ....model.kernels.pallas.tuning import ROW_CLASSES, Product, Tiling, TunedProduct, Tuning
+from ....model.weights import int8
 from ....model.weights.params import size_in_bytes
 from .. import kernels
 from ..floors import best_seconds
@@ -30,6 +31,8 @@ _ATTENTION = ((1, 16), (1, 32), (2, 32), (2, 64), (4, 64))  # blocks for each mu
 _LAZY_RECORDS = (0, 4, 2, 8)
 HEAD_ROWS = (8, 16, 32, 64)
 MANY_ROWS = (256, 512)
+HEAD_LOSS = "loss of the 8-bit head"
+_LOGIT_SPREAD = 4  # the standard deviation of the random head's logits. A wider one loses more
 
 Trial = tuple[dict[str, Any], Callable[[], tuple[Callable[[], Any], int]]]  # what it is, and a maker of n runs of it
 
@@ -68,6 +71,24 @@ def products(
         ranked += [(rank, with_tiling(product, tiling)) for rank, tiling in enumerate(candidates)]
     ranked += [(0, rival(rows)) for rows in contested]
     return _time([trial for _, trial in sorted(ranked, key=lambda pair: pair[0])], loads, lock)
+
+
+def head_loss(config: ModelConfig, card: Card, loads: Loads, lock: Path) -> list[dict[str, float]]:
+    """The mean KL divergence of the 8-bit head's distributions from the exact one's, for a random head."""
+    rows = HEAD_ROWS[0]
+    backend = Pallas(kernels=("int4_matmul",), card=card._replace(tuning=Tuning()), int8_head=True)
+
+    @jax.jit
+    def divergence(x: jax.Array, head: int8.WithInt8) -> jax.Array:
+        exact = jax.nn.log_softmax(total(backend.partial_sums(x, head.exact, x.dtype), rows))
+        rounded = jax.nn.log_softmax(total(backend.partial_sums(x, head, x.dtype), rows))
+        return (jnp.exp(exact) * (exact - rounded)).sum(-1).mean()
+
+    with turns.preparing(lock):
+        weight = jax.random.normal(jax.random.key(0), (config.vocab_size, config.hidden_size), jnp.bfloat16)
+        head = int8.with_copy(weight * (_LOGIT_SPREAD / config.hidden_size**0.5))
+        batches = normal(1 if card.interpret else 32, rows, config.hidden_size, dtype=jnp.bfloat16)
+        return [{"kl": float(divergence(x, head))} for x in batches]
 
 
 def _nearest(product: Product, card: Card) -> list[Tiling]:
@@ -156,13 +177,13 @@ def _time(trials: Iterable[Trial], loads: Loads, lock: Path) -> list[dict[str, A
                 break
             print("Trying", what, flush=True)  # so that the log names one that crashes
             try:
-                with turns.at_most(40 * loads.patience):
+                with child.at_most(40 * loads.patience):
                     call, runs = make()
                     jax.block_until_ready(call())
                 ready.append((what, call, runs))
             except Exception as error:
                 results.append(what | {"problem": child.describe(error)})
-    with turns.timing(lock), turns.at_most(20 * loads.patience):
+    with turns.timing(lock), child.at_most(20 * loads.patience):
         for what, call, runs in ready:
             results.append(what | {"microseconds": 1e6 * best_seconds(call, repeats=3) / runs})
     return results
