@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import re
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from .files import MANIFEST, Source, read_json
 
 FORMAT_VERSION = 1
 ORBAX_FOLDER = "orbax"
+_CLOCK_STEP = 0.05  # seconds: more than a tick of the clock that stamps files
 FLOATS = ("BF16", "F16", "F32", "F64")
 _DTYPES: dict[str, Any] = {"BF16": jnp.bfloat16, "F16": "f2", "F32": "f4", "F64": "f8", "U8": "u1", "I32": "i4"}
 _DTYPES |= {"I8": "i1", "I16": "i2", "I64": "i8", "U32": "u4", "BOOL": "?"}  # of tensors that are only carried along
@@ -67,6 +69,23 @@ class SafetensorsStore:
 def _version(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
+
+
+def stamp(paths: Iterable[Path]) -> list[tuple[str, int, int, int, int]] | None:
+    """What changes with any later write to these files, or to those in these folders. None if one can't be found.
+
+    It waits until the clock has moved on from a new file's time, as a second write could else get the same.
+    """
+    files = sorted(file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]))
+    try:
+        found = [(str(file.resolve()), file.stat()) for file in files]
+    except OSError:
+        return None
+    for _, status in found:
+        step = _CLOCK_STEP if status.st_ctime_ns % 10**9 else 2  # some file systems keep only every other second
+        if -step < (age := time.time() - status.st_ctime) < step:
+            time.sleep(step - age)
+    return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found]
 
 
 def shards(source: Source) -> list[Path]:

@@ -19,11 +19,12 @@ from ..model.weights.int4 import Rounded
 from ..model.weights.specs import EMBEDDING, HEAD, Spec, describe_draft_head, specs
 from . import fp8
 from .checkpoint import Checkpoint
+from .files import MANIFEST
 from .fp8 import Fp8Module
 from .names import is_spare, is_unused, own_name
 from .packed import SUFFIXES, PackedModule, to_dense
 from .schemes import Scheme
-from .stores import FLOATS, Entry, OrbaxStore, SafetensorsStore, shards
+from .stores import FLOATS, ORBAX_FOLDER, Entry, OrbaxStore, SafetensorsStore, shards, stamp
 
 _FIX = "check that config.json and the weights belong together, and that every shard is there"
 
@@ -46,7 +47,12 @@ class Tensors:
         config = checkpoint.config
         assert source is not None
         self._folder = source.folder
-        self._store = OrbaxStore(source) if scheme and scheme.layout == "native" else SafetensorsStore(shards(source))
+        native = scheme and scheme.layout == "native"
+        self._files = [source.folder / MANIFEST, source.folder / ORBAX_FOLDER] if native else shards(source)
+        self._store = OrbaxStore(source) if native else SafetensorsStore(self._files)
+        self._stamp = stamp(self._files)
+        self._scheme = scheme
+        self.label = source.repository or source.folder.absolute().name
         entries = self._by_name()
         self._used = [entry for name, entry in entries.items() if not is_unused(name, config)]
         self._fp8 = self._take_fp8(entries, scheme) if scheme and scheme.layout == "fp8" else {}
@@ -78,6 +84,11 @@ class Tensors:
         self.packings = {
             name: self._packed[self._stored(name)].packing for name in kept if self._stored(name) in self._packed
         }
+
+    def identity(self) -> object | None:
+        """Equal only for the same values. None if the files may have changed since they were opened."""
+        unchanged = self._stamp is not None and stamp(self._files) == self._stamp
+        return (self._stamp, self._scheme) if unchanged else None
 
     @property
     def size_in_bytes(self) -> int:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from .cache import CPU_BLOCK_SIZE, GPU_BLOCK_SIZE, RecurrentState
 from .config import Activation, AttentionConfig, ModelConfig
@@ -76,6 +77,15 @@ class Backend(ABC):
     def compiler_options(self) -> dict[str, Any]:
         return _COMPILER_OPTIONS[self.loops]
 
+    @property
+    def machine(self) -> str | None:
+        """If its compiled programs and its weights' layout may be kept on disk: names the machines that they suit."""
+        return None
+
+    def load_kernels(self, names: Iterable[str]) -> bool:
+        """Those that a kept program calls, which tracing would have loaded. False if one is missing."""
+        return False
+
     def repeat(
         self, turn: Callable[[jax.Array, Any], Any], needed: Callable[[jax.Array, Any], Any], start: Any, most: int
     ) -> Any:
@@ -122,6 +132,10 @@ class Backend(ABC):
     def in_bfloat16(self) -> "Backend":
         """With a bfloat16 cache beside bfloat16 weights."""
         return self
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        """A pool of the cache, with any contents."""
+        return jnp.zeros(shape, dtype)
 
     def streamed(self, weight: Any) -> Any:
         """The part of such a matrix that a product reads."""

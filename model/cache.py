@@ -1,11 +1,13 @@
 """The preallocated cache, and the batch that tells a step where its tokens belong in it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
+from jax.typing import DTypeLike
 
 from .config import AttentionConfig, LayerConfig, ModelConfig
 
@@ -182,21 +184,25 @@ def make_cache(
     on_cpu: bool,
     records: int = 0,
     window_pages: int | None = None,
+    allocate: Callable[[tuple[int, ...], DTypeLike], jax.Array] = jnp.zeros,
 ) -> Cache:
-    """With `window_pages`, sliding layers have so many pages, and a table of their own."""
+    """With `window_pages`, sliding layers have so many pages, and a table of their own.
+
+    `allocate` makes the pools. They may hold anything, as no step uses a value that none has written.
+    """
     # XLA's CPU backend widens a bfloat16 array to update it, which copies the whole pool. It leaves integers alone.
     stored = jnp.uint16 if on_cpu and dtype == jnp.bfloat16 else dtype
 
     def pool(layer: LayerConfig) -> jax.Array | RecurrentState | None:
         if isinstance(a := layer.mixer, AttentionConfig):
             count = window_pages if a.window and window_pages is not None else pages
-            return jnp.zeros((count, block_size, 2, a.kv_heads, a.head_dim), stored) if a.kv_layer is None else None
+            return allocate((count, block_size, 2, a.kv_heads, a.head_dim), stored) if a.kv_layer is None else None
         d = a
         shapes = [(slots, records, d.value_heads, *last) for last in ((d.key_dim,), (d.value_dim,), ())]
         return RecurrentState(
-            state=jnp.zeros((slots, d.value_heads, d.value_dim, d.key_dim), jnp.float32),
-            conv_state=jnp.zeros((slots, d.conv_taps - 1 + records, d.conv_width), stored),
-            records=Records(*(jnp.zeros(shape, jnp.float32) for shape in shapes)) if records else None,
+            state=allocate((slots, d.value_heads, d.value_dim, d.key_dim), jnp.float32),
+            conv_state=allocate((slots, d.conv_taps - 1 + records, d.conv_width), stored),
+            records=Records(*(allocate(shape, jnp.float32) for shape in shapes)) if records else None,
         )
 
     table = jnp.zeros((slots, -(-max_len // block_size)), jnp.int32)

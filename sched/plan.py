@@ -17,6 +17,9 @@ class Limits:
     window: int | None = None  # of sliding layers that have pages of their own: see `windows.py`
     window_pages: int = 0  # enough for a window and two blocks or, with no chunking, for the longest sequence
     adapters: int = 0  # different ones among the running sequences
+    # With more than so many kept only for reuse, the oldest gives way before one that was never used. None: no limit.
+    kept_pages: int | None = None  # in each pool
+    kept_snapshots: int | None = None
 
     @property
     def all_slots(self) -> int:

@@ -2,6 +2,9 @@
 
 A block's key is a hash of every token up to its end, so equal keys mean equal contents. An entry is made when its work
 is planned, not when it has run: calls, and the blocks within a call, run in the order in which they were planned.
+
+On a CPU a page or slot costs memory from its first write. So those that have been used go out before the others, and
+what is kept only for reuse grows into the unused ones only up to a limit.
 """
 
 import hashlib
@@ -16,11 +19,27 @@ def extend_keys(keys: list[bytes], salt: bytes, tokens: list[int], block_size: i
         keys.append(hashlib.blake2b(block, key=keys[-1] if keys else salt, digest_size=16).digest())
 
 
-class Pages:
+class _Pool:
+    def __init__(self, count: int, most_kept: int | None = None) -> None:
+        self.empty = list(reversed(range(count)))  # a stack, with the unused ones at the bottom
+        self.unused = count
+        self._most_kept = count if most_kept is None else most_kept
+
+    def _take_empty(self, kept: int) -> int | None:
+        """None if one of the `kept` ones must give way."""
+        if len(self.empty) > self.unused:
+            return self.empty.pop()
+        if not self.unused or kept > self._most_kept:
+            return None
+        self.unused -= 1
+        return self.empty.pop()
+
+
+class Pages(_Pool):
     """Each page is empty, held by one or more sequences, or idle: held by none, with contents that may be of use."""
 
-    def __init__(self, count: int) -> None:
-        self.empty = list(reversed(range(count)))
+    def __init__(self, count: int, most_kept: int | None = None) -> None:
+        super().__init__(count, most_kept)
         self.holders: dict[int, int] = {}
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.by_key: dict[bytes, int] = {}
@@ -31,7 +50,9 @@ class Pages:
         return len(self.empty) + len(self.idle)
 
     def take(self) -> int:
-        page = self.empty.pop() if self.empty else self.idle.popitem(last=False)[0]
+        page = self._take_empty(len(self.idle))
+        if page is None:
+            page, _ = self.idle.popitem(last=False)
         if page in self._keys:
             del self.by_key[self._keys.pop(page)]
         self.holders[page] = 1
@@ -65,11 +86,11 @@ class Pages:
             remembered.clear()
 
 
-class Slots:
+class Slots(_Pool):
     """Each slot is empty, a sequence's, or a snapshot: the recurrent state at the end of a block."""
 
-    def __init__(self, count: int) -> None:
-        self.empty = list(reversed(range(count)))
+    def __init__(self, count: int, most_kept: int | None = None) -> None:
+        super().__init__(count, most_kept)
         self.snapshots: OrderedDict[bytes, int] = OrderedDict()  # by key, least recently used first
 
     @property
@@ -77,7 +98,10 @@ class Slots:
         return len(self.empty) + len(self.snapshots)
 
     def take(self) -> int:
-        return self.empty.pop() if self.empty else self.snapshots.popitem(last=False)[1]
+        slot = self._take_empty(len(self.snapshots))
+        if slot is None:
+            _, slot = self.snapshots.popitem(last=False)
+        return slot
 
     def forget(self) -> None:
         self.empty += self.snapshots.values()

@@ -86,9 +86,9 @@ class Scheduler:
 
     def _start_empty(self) -> None:
         limits = self.limits
-        self.pages = Pages(limits.pages)
+        self.pages = Pages(limits.pages, limits.kept_pages)
         self.window = Window(limits) if limits.window else NoWindow()
-        self.slots = Slots(limits.all_slots)
+        self.slots = Slots(limits.all_slots, limits.kept_snapshots)
         self.calls_in_flight = 0
 
     def forget_prefixes(self) -> None:

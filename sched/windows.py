@@ -55,7 +55,7 @@ class NoWindow:
 class Window(NoWindow):
     def __init__(self, limits: Limits) -> None:
         assert limits.window is not None
-        self.pages = Pages(limits.window_pages)
+        self.pages = Pages(limits.window_pages, limits.kept_pages)
         self._block_size = limits.block_size
         self._behind = blocks_behind(limits.window, limits.block_size)
 

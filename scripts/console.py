@@ -5,23 +5,26 @@ import dataclasses
 import json
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from absl import flags as absl_flags
 
 from ..engine import LLM, CompletionOutput, HeadraceError, OptionError, RequestError, RequestOutput, SamplingParams
 from ..engine.core.frontend import Prompt
+from ..engine.device.hardware import CPU_DEFAULTS
 from ..engine.llm import engine_of
-from . import flags
+from . import flags, reading, stopwatch
 
 log = logging.getLogger("headrace")
 
-MAX_STDIN_BYTES = 64 << 20
+_STDIN_WAIT = 3  # seconds, for the first text on stdin beside --prompt
 
 
 def define(values: flags.Values) -> None:
-    absl_flags.DEFINE_string("prompt", None, "The text. Unset: read from stdin.", flag_values=values)
+    absl_flags.DEFINE_string("prompt", None, "The text. What is piped to stdin goes before it.", flag_values=values)
+    text = f"Beside --prompt: wait for stdin, or ignore it. Unset: read it, unless it is silent for {_STDIN_WAIT} s."
+    absl_flags.DEFINE_bool("stdin", None, text, flag_values=values)
     absl_flags.DEFINE_enum(
         "output_format", "text", ["text", "json"], "text streams; json prints one object a reply.", flag_values=values
     )
@@ -30,38 +33,56 @@ def define(values: flags.Values) -> None:
 
 
 def interactive(values: flags.Values) -> bool:
-    return values.prompt is None and sys.stdin is not None and sys.stdin.isatty()
+    return values.prompt is None and values.stdin is None and reading.stdin_is_terminal()
 
 
-def read_prompt(values: flags.Values) -> str:
-    """`--prompt`, or all of stdin but the line ending that `echo` and editors add."""
-    text = values.prompt
-    if text is None:
-        data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1) if sys.stdin else b""
-        if len(data) > MAX_STDIN_BYTES:
-            raise RequestError(f"stdin holds more than {MAX_STDIN_BYTES >> 20} MiB, which is the limit for a prompt")
-        try:
-            text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").removesuffix("\n")
-        except UnicodeDecodeError as error:
-            raise RequestError(f"stdin is not UTF-8 text (at byte {error.start}); convert it to UTF-8") from None
+@contextlib.contextmanager
+def prompt_of(values: flags.Values) -> Iterator[str]:
+    """The text of stdin and then `--prompt`, to be answered in the block. Text that comes too late is an error."""
+    wanted = values.stdin
+    silent = False
+    if wanted is None:
+        wanted = values.prompt is None or not reading.stdin_is_terminal()
+        silent = wanted and values.prompt is not None and not reading.stdin_is_ready(_STDIN_WAIT)
+    if silent:
+        log.warning(
+            "Going on without stdin, which was silent for %d s; --stdin waits, and --nostdin doesn't", _STDIN_WAIT
+        )
+    piped = reading.read_stdin() if wanted and not silent else ""
+    if wanted and reading.stdin_is_terminal():
+        stopwatch.restart()
+    text = "\n\n".join(part for part in (piped, values.prompt) if part)
     if not text:
         raise RequestError('the prompt is empty; give --prompt="..." or send text to stdin')
-    return text
+    yield text
+    if silent and reading.stdin_is_ready(0) and sys.stdin.buffer.read(1):
+        raise RequestError("text came on stdin too late, so the reply did not see it; add --stdin to wait for it")
 
 
-def start(values: flags.Values) -> tuple[LLM, SamplingParams]:
-    """Settings that no flag gives are the checkpoint's."""
-    settings = flags.sampling_settings(values)
+def start(values: flags.Values) -> LLM:
+    """With room for the samples of one prompt, which are all that it runs at once."""
+    samples = _sampling_settings(values).get("n", 1)
     options = flags.engine_options(values)
+    flags.only_adapter(values)
+    if samples <= CPU_DEFAULTS.max_num_seqs and not options.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
+        options["max_num_seqs"] = samples
+    return LLM(flags.model_name(values), **options)
+
+
+def sampling_params(llm: LLM, values: flags.Values) -> SamplingParams:
+    """Settings that no flag gives are the checkpoint's."""
+    return llm.get_default_sampling_params().clone(**_sampling_settings(values))
+
+
+def _sampling_settings(values: flags.Values) -> dict[str, Any]:
+    settings = flags.sampling_settings(values)
     if values.output_format == "text" and (
         settings.keys() & {"logprobs", "prompt_logprobs"} or values.detokenize is False
     ):
         raise OptionError(
             "--logprobs, --prompt_logprobs and --nodetokenize show only in JSON; add --output_format=json"
         )
-    flags.only_adapter(values)
-    llm = LLM(flags.model_name(values), **options)
-    return llm, llm.get_default_sampling_params().clone(**settings)
+    return settings
 
 
 def reply(llm: LLM, prompt: Prompt, params: SamplingParams, values: flags.Values) -> str:
@@ -113,7 +134,10 @@ def _speed(llm: LLM, result: RequestOutput) -> str:
     lengths = [len(output.token_ids) for output in result.outputs]
     first = result.metrics.first_token_latency or 0
     total = result.metrics.latency or 0
-    line = f"{prompt} tokens in, {sum(lengths)} out; first token in {first * 1000:,.0f} ms"
+    waited = stopwatch.seconds() - (total - first)  # the engine's own times leave out starting and compiling
+    line = f"{prompt} tokens in, {sum(lengths)} out; first token in {waited:,.2f} s"
+    if waited > first + 0.1:
+        line += f" ({first:,.2f} s of it for the prompt)"
     if total <= first:
         return line
     tokens = sum(max(length - 1, 0) for length in lengths)

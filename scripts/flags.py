@@ -6,7 +6,7 @@ import os
 import re
 import textwrap
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from absl import flags
@@ -22,6 +22,21 @@ from .spellings import respelled
 log = logging.getLogger("headrace")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# `--help` begins with those of these that a command has.
+_COMMON = (
+    "model",
+    "prompt",
+    "input",
+    "output",
+    "tasks",
+    "host",
+    "port",
+    "system",
+    "quantization",
+    "temperature",
+    "max_tokens",
+)
 
 Values = flags.FlagValues
 
@@ -53,7 +68,12 @@ def define_json(values: Values, name: str, text: str) -> None:
 
 
 def define_model(values: Values) -> None:
-    flags.DEFINE_string("model", None, f"A Hub name or a folder. Unset: {DEFAULT_MODEL}.", flag_values=values)
+    flags.DEFINE_string(
+        "model",
+        None,
+        f"A Hub name or a folder, which may also stand alone. Unset: {DEFAULT_MODEL}.",
+        flag_values=values,
+    )
 
 
 def define_engine(values: Values, *, adapters: bool = False) -> None:
@@ -129,25 +149,38 @@ def _plain(annotation: Any) -> Any:
 def parse(values: Values, arguments: Sequence[str], *, vllm: bool = False) -> None:
     """Reads `--flagfile` too. With `vllm`, it takes a line that was written for `vllm serve`."""
     try:
-        _, *stray = values(["headrace", *respelled(values, values.read_flags_from_files(arguments), vllm=vllm)])
+        _, *stray = values(["headrace", *respelled(values, arguments, vllm=vllm)])
     except flags.UnrecognizedFlagError as error:
         raise OptionError(unknown([error.flagname], dict.fromkeys(values), prefix="--")[0]) from None
-    except (flags.Error, UnicodeDecodeError) as error:
+    except flags.Error as error:
         raise OptionError(str(error)) from None
     if stray:
-        boolean = stray[0].lower() in ("true", "false", "0", "1")
-        fix = f"write a switch as --flag={stray[0]}" if boolean else 'give each value with its flag, as in --flag="a b"'
-        raise OptionError(f"stray word {brief(stray[0])}; {fix}")
+        raise OptionError(f"stray word {brief(stray[0])}; {_place_for(stray[0], values)}")
+
+
+def _place_for(word: str, values: Values) -> str:
+    if word.lower() in ("true", "false", "0", "1"):
+        return f"write a switch as --flag={word}"
+    if word in values:
+        return f"write --{word}"
+    return f'give each value with its flag, as in --{"prompt" if "prompt" in values else "flag"}="a b"'
 
 
 def describe(values: Values) -> str:
-    lines = []
-    for name in values:
-        flag = values[name]
-        if name == flag.name:
-            lines.append(f"  --{'[no]' if flag.boolean else ''}{name}")
-            lines += textwrap.wrap(flag.help or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join([*lines, "  --flagfile", "      Read flags from a file, one a line."])
+    common = [line for name in _COMMON if name in values for line in _described(values[name])]
+    others = [
+        line
+        for name in values
+        if name not in _COMMON and name == values[name].name
+        for line in _described(values[name])
+    ]
+    others += ["  --flagfile", "      Read flags from a file, one a line: --flag=value or --flag value."]
+    return "\n".join(["Common flags:", *common, "", "Other flags:", *others] if common else others)
+
+
+def _described(flag: flags.Flag) -> list[str]:
+    text = textwrap.wrap(flag.help or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return [f"  --{'[no]' if flag.boolean else ''}{flag.name}", *text]
 
 
 def given(values: Values, options: type[Options]) -> dict[str, Any]:
@@ -160,6 +193,14 @@ def given(values: Values, options: type[Options]) -> dict[str, Any]:
 def shown(values: Values) -> dict[str, Any]:
     """The engine's settings that the command line sets, for a report. The Hub's token is a secret."""
     return {name: value for name, value in given(values, EngineOptions).items() if name != "hf_token"}
+
+
+def as_words(settings: Mapping[str, object]) -> list[str]:
+    """For the command line of another command."""
+    listed = [
+        (name, each) for name, value in settings.items() for each in (value if isinstance(value, list) else [value])
+    ]
+    return [f"--{name}={each if isinstance(each, str) else json.dumps(each)}" for name, each in listed]
 
 
 def engine_options(values: Values) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Continues the text of --prompt or stdin, with no chat template."""
+"""Continues the text of stdin and --prompt, with no chat template."""
 
 import sys
 
@@ -10,7 +10,7 @@ define = console.define
 def run(values: flags.Values) -> int:
     if console.interactive(values):
         print("Type the text to continue, then Ctrl-D on a line of its own.", file=sys.stderr)
-    prompt = console.read_prompt(values)
-    llm, params = console.start(values)
-    console.reply(llm, prompt, params, values)
+    with console.prompt_of(values) as prompt:
+        llm = console.start(values)
+        console.reply(llm, prompt, console.sampling_params(llm, values), values)
     return 0

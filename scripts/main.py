@@ -1,13 +1,15 @@
 """Runs a subcommand, and turns bad input into one message and a non-zero exit."""
 
+import contextlib
+import gc
 import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import ctrl_c
+from . import ctrl_c, stopwatch
 
 COMMANDS = {
     "generate": "Continue a text.",
@@ -17,7 +19,9 @@ COMMANDS = {
     "eval": "Run tasks of lm-evaluation-harness.",
     "quantize": "Make an int4 checkpoint, and report what it loses.",
     "convert": "Write a checkpoint in the native format, or as safetensors.",
-    "bench latency": "Time start-up, prefill and decoding.",
+    "cache": "List or clear what is kept for a quick start.",
+    "bench start": "Time a chat's first token, and measure its memory.",
+    "bench latency": "Time loading, prefill and decoding.",
     "bench throughput": "Time many requests at once.",
     "bench speculation": "Time real text with drafts and without.",
     "bench lora": "Time decoding with adapters and without.",
@@ -33,10 +37,13 @@ PIPE_CLOSED = 141
 
 def usage() -> str:
     listing = "".join(f"  {name:19}{summary}\n" for name, summary in COMMANDS.items())
-    return f"usage: headrace COMMAND [--flag=value ...]\n\n{listing}\n`headrace COMMAND --help` lists its flags."
+    return (
+        f"usage: headrace COMMAND [MODEL] [--flag=value ...]\n\n{listing}\n`headrace COMMAND --help` lists its flags."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    stopwatch.restart()
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     if name == "bench" and arguments:
         name = arguments.pop(0) if arguments[0] in ("-h", "--help") else f"{name} {arguments.pop(0)}"
@@ -73,8 +80,25 @@ def _module(name: str) -> Any:
     return importlib.import_module(f".{name.replace(' ', '.')}", __package__)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What the first imports make lasts for good, and looking through it for garbage would only take time."""
+    if "jax" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run(name: str, arguments: Sequence[str]) -> int:
-    with ctrl_c.exiting_at_once():  # importing JAX takes a second, which `headrace --help` is spared
+    with (
+        ctrl_c.exiting_at_once(),
+        _collector_paused(),
+    ):  # importing JAX takes a second, which `headrace --help` is spared
         from ..engine import HeadraceError
 
         _module(name)

@@ -30,7 +30,7 @@ from ..common.interrupts import uninterrupted
 from ..common.options import SamplingParams
 from ..common.outputs import Stats
 from ..common.steering import Steering
-from ..device import compile_cache, hardware, loading
+from ..device import cache_folder, compile_cache, hardware, loading
 from ..device.capacity import context_limit
 from ..device.hardware import out_of_memory_explained
 from ..device.held import Held
@@ -58,6 +58,7 @@ class Engine:
         context_limit(frontend.checkpoint.config, options)  # a bad length is refused before JAX starts
         with Mesh.scope():
             hardware.open_device(options.gpu_memory_utilization)
+            cache_folder.trim()
             compile_cache.enable()
             self._mesh = Mesh.choose(options.tensor_parallel_size, mesh, mesh_axis)
             setup = loading.plan(frontend.checkpoint, options, self._mesh, frontend.draft_checkpoint)

@@ -29,6 +29,7 @@ log = logging.getLogger("headrace")
 
 _TYPICAL_TOKENS = 512  # of one sequence: what the split between pages and recurrent state is made for
 _UNCHUNKED_TOKENS = 8192  # the default budget, and so the default context, with chunked prefill off
+_KEPT_BYTES = 750_000_000  # that old prefixes and snapshots may add to what a CPU's running sequences have needed
 
 
 @dataclass(frozen=True)
@@ -247,6 +248,8 @@ class Planner:
             window_pages=window_pages,
             adapters=self._adapters,
         )
+        if self._shares_the_host:
+            limits = self._with_reuse_bounded(limits)
         return Capacity(
             limits=limits,
             max_len=max_len,
@@ -263,6 +266,19 @@ class Planner:
             most_logprobs=self._most_logprobs,
             adapter_rank=self._adapter_rank,
         )
+
+    @property
+    def _shares_the_host(self) -> bool:
+        """Whether the cache lies in memory that has other users, and no option says how much of it to take."""
+        options = self._options
+        return not (self._backend.gpu or options.gpu_memory_utilization or options.kv_cache_memory_bytes)
+
+    def _with_reuse_bounded(self, limits: Limits) -> Limits:
+        """Snapshots get half, and at least the two that a conversation needs."""
+        snapshots = max(_KEPT_BYTES // 2 // self._slot_bytes, 2) if self._slot_bytes else 0
+        left = max(_KEPT_BYTES - snapshots * self._slot_bytes, 0)
+        page_bytes = self._page_bytes + self._window_page_bytes
+        return replace(limits, kept_pages=left // page_bytes if page_bytes else None, kept_snapshots=snapshots or None)
 
     def _adapter_bytes(self) -> int:
         """Of the table, and of one more adapter on its way there."""
@@ -314,8 +330,7 @@ class Planner:
         size = self._memory.allowed - self._widest_weights - scratch
         # The pool's shape is part of each program, so free memory that wobbles would miss the compile cache.
         size = max(_round_down(size, bits=7 if self._backend.gpu else 3), one_sequence)
-        if not self._backend.gpu and not options.gpu_memory_utilization:
-            # The host's memory has other users, and zeroing it takes time.
+        if self._shares_the_host:
             tokens = max(self._context, slots * _TYPICAL_TOKENS)
             size = min(size, self._cost(slots, tokens, window_pages=self._window_pages_for(slots)))
         return size
@@ -339,7 +354,7 @@ class Planner:
         if self._backend.cache_dtype(self._form.dtype) == jnp.float32:
             fixes.append("dtype='bfloat16'")
         for name in ("kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
-            if getattr(self._options, name):
+            if (getattr(self._options, name) or 0) > 1:
                 fixes.append(f"a lower {name}")
         if self._most_logprobs > MAX_LOGPROBS:
             fixes.append("a lower max_logprobs")

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from .hardware import cache_folder
+from . import cache_folder
 
 log = logging.getLogger("headrace")
 
@@ -25,7 +25,7 @@ def enable() -> None:
     if chosen := jax.config.values["jax_compilation_cache_dir"]:
         _remove_damaged(Path(chosen))
         return
-    folder = cache_folder() / "jax"
+    folder = cache_folder.location() / cache_folder.PROGRAMS
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

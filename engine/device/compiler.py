@@ -1,13 +1,16 @@
 """Compiles an engine's programs: side by side when a call needs them, and in the background when a job soon may."""
 
 import concurrent.futures
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from ..common.progress import Progress
+from . import executable_cache
 from .hardware import trim_heap, usable_cores
 from .lowering import Lowering, Shape
 
@@ -41,12 +44,10 @@ class Compiler:
         try:
             with Progress("Compiling", len(missing), "program", keep=False) as bar:
                 under_way = {shape: future for shape in missing if (future := self._take_over(shape))}
-                futures = {
-                    shape: pool.submit(self._compile, self._lower(shape)) for shape in missing if shape not in under_way
-                }
+                futures = {shape: pool.submit(self._prepare(shape)) for shape in missing if shape not in under_way}
                 for shape, future in (futures | under_way).items():
                     if shape in under_way and future.exception():  # it may have lacked the memory beside a step
-                        future = pool.submit(self._compile, self._lower(shape))
+                        future = pool.submit(self._prepare(shape))
                     self.compiled[shape] = future.result()
                     bar.update(1)
         finally:
@@ -76,11 +77,23 @@ class Compiler:
         return None if future is None or future.cancel() else future
 
     def _build(self, shape: Shape) -> jax.stages.Compiled:
-        return self._compile(self._lower(shape))
+        return self._prepare(shape)()
+
+    def _prepare(self, shape: Shape) -> Callable[[], jax.stages.Compiled]:
+        """Does the part that needs the interpreter, and returns the rest."""
+        path = self._lowering.executable_place(shape, self._device)
+        if path and path.exists():
+            return functools.partial(self._load, shape, path)
+        return functools.partial(self._compile, self._lower(shape), path)
+
+    def _load(self, shape: Shape, path: Path) -> jax.stages.Compiled:
+        loaded = executable_cache.load(path, self._lowering.backend, self._device)
+        return loaded or self._compile(self._lower(shape), path)
 
     def _lower(self, shape: Shape) -> jax.stages.Lowered:
         with jax.default_device(self._device):  # Mosaic compiles for the kind of card that the default device is
             return self._lowering.lower(shape, self._sharding)
 
-    def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile(self._lowering.backend.compiler_options or None)
+    def _compile(self, lowered: jax.stages.Lowered, path: Path | None) -> jax.stages.Compiled:
+        options = self._lowering.backend.compiler_options
+        return executable_cache.compile_and_keep(path, lowered, options) if path else lowered.compile(options or None)

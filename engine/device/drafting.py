@@ -62,7 +62,7 @@ def new_cache(
 
     A drafter has no `window_pages`: it may have to catch up from any position.
     """
-    make: CacheMaker = functools.partial(make_cache, **sizes, on_cpu=not backend.gpu)
+    make: CacheMaker = functools.partial(make_cache, **sizes, on_cpu=not backend.gpu, allocate=backend.allocate)
     cache = make(
         params.config, backend.cache_dtype(params.dtype), records=max(records, most_drafts), window_pages=window_pages
     )

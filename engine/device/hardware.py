@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from ...model.config import ModelConfig
 from ...model.errors import HeadraceError, NotEnoughMemoryError
 from ...model.weights.formats import WeightFormat
 from ..common.options import EngineOptions
-from . import tunings
+from . import cache_folder, cgroups, tunings
 
 log = logging.getLogger("headrace")
 
@@ -76,7 +75,7 @@ def open_device(share: float | None) -> Any:
 def measure_memory(devices: Sequence[Any], share: float | None) -> Memory:
     """What each of the devices can offer."""
     if devices[0].platform == "cpu":
-        free = int(min(psutil.virtual_memory().available, *_container_room())) // len(devices)
+        free = min([psutil.virtual_memory().available, *cgroups.memory_rooms()]) // len(devices)
         return Memory(free, int(free * (share or _CPU_SHARE)))
     return min((_gpu_memory(device, share) for device in devices), key=lambda memory: memory.allowed)
 
@@ -100,19 +99,6 @@ def _fraction_from_environment() -> float | None:
     return next((float(os.environ[name]) for name in _FRACTION_VARIABLES if os.environ.get(name)), None)
 
 
-def _container_room(root: Path = Path("/sys/fs/cgroup")) -> list[float]:
-    """What a container's limit leaves, which the machine's free memory doesn't show. File cache can be reclaimed."""
-    rooms = [float("inf")]
-    for limit, stat, used in (
-        ("memory.max", "memory.stat", "anon"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-    ):
-        with contextlib.suppress(OSError, ValueError, KeyError):  # no such version of cgroups, or no limit
-            counters = dict(line.split() for line in (root / stat).read_text().splitlines())
-            rooms.append(int((root / limit).read_text()) - int(counters[used]))
-    return rooms
-
-
 @contextlib.contextmanager
 def out_of_memory_explained() -> Iterator[None]:
     try:
@@ -132,21 +118,10 @@ def trim_heap() -> None:
         trim(0)
 
 
-def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """Those of the affinity mask, as far as the CPU quota of a container or another cgroup can keep them busy."""
+def usable_cores() -> int:
+    """Those of the affinity mask, as far as a quota can keep them busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    groups = {Path()}
-    with contextlib.suppress(OSError):
-        for own in re.findall(r"^\d+:(?:|cpu|cpu,cpuacct):/(.*)$", membership.read_text(), re.MULTILINE):
-            groups |= {Path(own), *Path(own).parents}
-    for group in groups:
-        version_1 = [root / "cpu" / group / name for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
-        for files in ([root / group / "cpu.max"], version_1):
-            with contextlib.suppress(OSError, ValueError):  # no such version of cgroups, or no limit
-                quota, period = (int(word) for file in files for word in file.read_text().split())
-                if quota > 0:
-                    cores = min(cores, max(quota // period, 1))
-    return cores
+    return min([cores, *cgroups.core_quotas()])
 
 
 def choose_backend(
@@ -157,16 +132,8 @@ def choose_backend(
     if options.tuning:
         tuning = tunings.read(Path(options.tuning), device.device_kind)
     elif device.platform != "cpu" and options.kernels != "xla":
-        tuning = tunings.installed(device.device_kind, cache_folder())
+        tuning = tunings.installed(device.device_kind, cache_folder.location())
     wishes = Wishes(**options.model_dump(include=set(Wishes._fields)))._replace(tuning=tuning)
-    host = Host(usable_cores(), len(devices), kernel_folder(cache_folder()), tp_size)
+    host = Host(usable_cores(), len(devices), cache_folder.location() / cache_folder.KERNELS, tp_size)
     with jax.default_device(device):
         return select_backend(wishes, device, config, form, host)
-
-
-def kernel_folder(cache: Path) -> Path:
-    return cache / "kernels"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headrace"

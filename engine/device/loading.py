@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from ...model.weights.int4 import Rounded
 from ...model.weights.specs import HEAD, Spec, describe, describe_draft_head
 from ..common.options import EngineOptions, SpeculativeConfig
 from ..common.progress import Progress
-from . import hardware
+from . import hardware, weight_cache
 from .capacity import Capacity, Planner, choose_format, streamed_bytes
 from .drafters.draft_model import DraftModel
 from .drafters.mtp import Mtp
@@ -172,7 +173,27 @@ def _draft_head(model: Weights, speculative: SpeculativeConfig, mesh: Mesh, gree
 
 
 def load(weights: Weights, mesh: Mesh) -> Any:
-    """In the back end's layout, joined over the mesh."""
+    """In the back end's layout, joined over the mesh. Mapped from the cache folder, where that is possible."""
+    path = _cached_place(weights, mesh)
+    device = mesh.devices[0]
+    if path and (mapped := weight_cache.load(path, device)):
+        return mapped
+    built = _build(weights, mesh)
+    if path and path == _cached_place(weights, mesh) and weight_cache.save(path, built):
+        return weight_cache.load(path, device) or built
+    return built
+
+
+def _cached_place(weights: Weights, mesh: Mesh) -> Path | None:
+    backend = weights.backend
+    tensors = weights.tensors
+    if mesh.grid or backend.machine is None or tensors is None or (identity := tensors.identity()) is None:
+        return None
+    facts = identity, jax.tree.flatten(weights.described), weights.form, backend.rounding["int8_head"], backend.machine
+    return weight_cache.place(f"{tensors.label}-{'int4' if weights.form.any_int4 else 'dense'}", facts)
+
+
+def _build(weights: Weights, mesh: Mesh) -> Any:
     config = weights.config
     form = weights.form
     as_stored = dataclasses.replace(form, dtype=jnp.bfloat16) if form.narrow else form

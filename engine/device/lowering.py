@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -14,11 +15,10 @@ from ...model.weights import adapters
 from ...model.weights.params import Params
 from ...sched import Buckets, Limits, Plan
 from ..common.options import MAX_LOGPROBS
-from . import programs, sampler, speculation
+from . import program_cache, programs, sampler, speculation
 from .drafters.draft_model import DraftModel
 from .drafting import Drafting, new_cache
 from .mesh import SAME, SPLIT, Mesh
-from .program_cache import kept
 
 
 class _Signature(NamedTuple):
@@ -172,18 +172,29 @@ class Lowering:
         jitted = _jitted(shape.kind, self.mesh, **static)
         if self._worth_keeping(shape):
             device = next(iter(sharding.device_set))
-            function = kept(jitted.__wrapped__, args, (shape, static), device)
+            function = program_cache.kept(jitted.__wrapped__, args, (shape, static), device)
             jitted = jax.jit(function, donate_argnums=signature.donated)
         return jitted.lower(*args)
+
+    def executable_place(self, shape: Shape, device: jax.Device) -> Path | None:
+        """Where the compiled program is kept, if it is. A probe may run the user's function, which no name covers."""
+        if shape.probe or self.mesh.grid or self.backend.machine is None:
+            return None
+        args, static = self._arguments(shape)
+        facts = self.backend.machine, device.id, shape, static, jax.tree.flatten(args)
+        return program_cache.place("compiled", facts, device)
+
+    @functools.cached_property
+    def _memory_shapes(self) -> tuple[Cache, sampler.SamplerState]:
+        allowed = np.ones(self.vocab_size, bool)
+        state = jax.eval_shape(lambda: sampler.make_state(self.limits.all_slots, allowed, self.most_logprobs))
+        return jax.eval_shape(self.new_cache), state
 
     def _arguments(self, shape: Shape) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The shapes of a program's arguments on one device, and its static keywords."""
         params = self.params
         slots = self.limits.slots
-        cache = jax.eval_shape(self.new_cache)
-        state = jax.eval_shape(
-            lambda: sampler.make_state(self.limits.all_slots, np.ones(self.vocab_size, bool), self.most_logprobs)
-        )
+        cache, state = self._memory_shapes
         head = params.replace(layers=())
         activations = self.backend.activation_dtype(params.dtype)
         hidden = jax.ShapeDtypeStruct((self.most_rows, params.config.hidden_size), activations)

@@ -26,7 +26,7 @@ def kept(function: Callable[..., Any], args: tuple[Any, ...], facts: Any, device
     """`function` for abstract `args`, from the disk if it is there. `facts` are all else that it depends on."""
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")  # it registers settings, and what runs its kernels
     # Flattened, as a tree's own `repr` may leave things out. The structure has every static field.
-    if (path := _place((facts, jax.tree.flatten(args)), device)) is None:
+    if (path := place("lowered", (facts, jax.tree.flatten(args)), device)) is None:
         return function
     program, results = _load(path) or _save(path, *_export(function, args, device))
 
@@ -37,15 +37,16 @@ def kept(function: Callable[..., Any], args: tuple[Any, ...], facts: Any, device
     return call
 
 
-def _place(facts: Any, device: Any) -> Path | None:
+def place(kind: str, facts: Any, device: Any) -> Path | None:
+    """In the folder of JAX's cache. None if that is off."""
     settings = jax.config.values
     folder = settings["jax_compilation_cache_dir"]
     if not folder or "://" in folder or not settings["jax_enable_compilation_cache"]:
         return None
     versions = jax.__version__, jax.lib.__version__, flax.__version__
-    variables = sorted(item for item in os.environ.items() if item[0].startswith("MOSAIC_GPU_"))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(("MOSAIC_GPU_", "XLA_FLAGS")))
     everything = SOURCES, versions, device.device_kind, variables, sorted(settings.items()), facts
-    return Path(folder, "headrace-lowered", hashlib.sha256(repr(everything).encode()).hexdigest())
+    return Path(folder, f"headrace-{kind}", hashlib.sha256(repr(everything).encode()).hexdigest())
 
 
 def _export(function: Callable[..., Any], args: tuple[Any, ...], device: Any) -> tuple[export.Exported, Any]:

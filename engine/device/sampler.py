@@ -115,6 +115,7 @@ class SampledTokens(struct.PyTreeNode):
         )
 
 
+@functools.partial(jax.jit, static_argnums=(0, 2))  # one program compiles sooner than one for each array
 def make_state(slots: int, allowed: np.ndarray, most_logprobs: int = MAX_LOGPROBS) -> SamplerState:
     return SamplerState(
         settings=jnp.zeros((slots, SETTINGS_WORDS), jnp.int32),

@@ -7,12 +7,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ..backend import Backend, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
 from ..context import Context
-from ..kernels.native import attention, deltanet, experts, ffi, lora, norm, pages, panels, products, reductions, rope
+from ..kernels.native import (
+    attention,
+    compiler,
+    deltanet,
+    experts,
+    ffi,
+    isa,
+    lora,
+    memory,
+    norm,
+    pages,
+    panels,
+    products,
+    reductions,
+    rope,
+)
 from ..kernels.native.arithmetic import Arithmetic, Bytes, Floats, Pairs
 from ..kernels.native.ffi import Cpu
 from ..kernels.native.logits import scaled
@@ -35,6 +51,13 @@ class Native(Backend):
         rounded = ["8-bit activations"] * self.int8_activations + ["8-bit head"] * self.int8_head
         return f"native kernels ({', '.join([self.cpu.isa.name, threads, *rounded])})"
 
+    @property
+    def machine(self) -> str | None:
+        return None if self.cpu.folder is None else compiler.digest(sorted(isa.host_features()))
+
+    def load_kernels(self, names: Iterable[str]) -> bool:
+        return all(ffi.load(name, self.cpu) for name in names)
+
     def lay_out(self, weight: Any, form: WeightFormat, is_head: bool) -> Panels:
         if isinstance(weight, Int4Weight):
             return panels.of_int4(weight)
@@ -56,6 +79,9 @@ class Native(Backend):
 
     def in_bfloat16(self) -> "Native":
         return dataclasses.replace(self, bfloat16=True)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        return memory.unwritten(shape, dtype, self.cpu)
 
     def streamed(self, weight: Panels) -> Panels:
         return weight.int8 if self.int8_head and weight.int8 is not None else weight.replace(int8=None)

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -157,14 +157,16 @@ def build_described(
     places: Places,
     lay_out: LayOut | None,
     kept: Mapping[str, Sequence[Any]] | None = None,
+    likeness: Callable[[Spec], Hashable] = lambda spec: spec.name,
 ) -> list[Tree]:
     """Builds each device's tree from one of `Spec`s, an array at a time. A device is sent only what it keeps.
 
-    `kept` has the arrays that are on their devices already, by their specs' names.
+    `kept` has the arrays that are on their devices already, by their specs' names. Specs of equal `likeness` share theirs.
     """
     config = described.config
     n = max(index for _, index in places) + 1
     head = HEAD if form.own_head or not config.tied_head else EMBEDDING
+    built: dict[Hashable, list[object]] = {}
 
     def place(spec: Spec, value: Value, device: Any, index: int) -> Any:
         packing = form.packing_of(spec)
@@ -189,8 +191,10 @@ def build_described(
             if kept and piece.name in kept:
                 pieces.append(kept[piece.name])
                 continue
-            value = fetch(piece)
-            pieces.append([place(piece, value, *where) for where in places])
+            if (key := likeness(piece)) not in built:
+                value = fetch(piece)
+                built[key] = [place(piece, value, *where) for where in places]
+            pieces.append(built[key])
         return [own[0] if len(own) == 1 else Stack(own) for own in zip(*pieces, strict=True)]
 
     listed, structure = jax.tree.flatten(described)
@@ -240,7 +244,16 @@ def abstract_params(config: ModelConfig, form: WeightFormat, tp_size: int = 1, l
 
 
 def abstract_described(described: Tree, form: WeightFormat, tp_size: int, lay_out: LayOut | None) -> Tree:
-    def zeros(spec: Spec) -> jax.Array:
+    """Every start asks several times, so layers that are alike are traced once."""
+
+    def zeros(spec: Spec) -> Value:
+        if (packing := form.packing_of(spec)) and tp_size == 1:
+            return int4.blank(spec.shape, packing.group, form.dtype_of(spec), bool(packing.order))
         return jnp.zeros(spec.shape, form.dtype_of(spec))
 
-    return jax.eval_shape(lambda: build_described(described, form, zeros, [(None, tp_size - 1)], lay_out)[0])
+    def likeness(spec: Spec) -> Hashable:
+        shapes = tuple(shape for _, shape in spec.tensors)
+        return re.sub(r"layers\.\d+", "", spec.name), shapes, spec.kv_heads, form.packing_of(spec)
+
+    places = [(None, tp_size - 1)]
+    return jax.eval_shape(lambda: build_described(described, form, zeros, places, lay_out, likeness=likeness)[0])

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import DTypeLike
 
 GROUP_SIZES = (128, 64, 32)
 
@@ -68,6 +69,16 @@ def pack(q: jax.Array, scales: jax.Array, zeros: jax.Array, order: jax.Array | N
         shape=(outputs, inputs),
         order=order,
     )
+
+
+def blank(shape: tuple[int, ...], group: int, dtype: DTypeLike, reordered: bool) -> Int4Weight:
+    """With the arrays that `pack` would give, and far quicker to trace."""
+    outputs, inputs = shape
+    padded_out = outputs + -outputs % TILE_OUT
+    padded_in = inputs + -inputs % TILE_IN
+    scales = jnp.zeros((padded_in // group, padded_out), dtype)
+    order = jnp.zeros(inputs, jnp.int32) if reordered else None
+    return Int4Weight(jnp.zeros((padded_out, padded_in // 4), jnp.uint16), scales, scales, (outputs, inputs), order)
 
 
 @jax.jit

@@ -1,6 +1,6 @@
 """llama.cpp as a peer on the CPU, through the `llama-cpp-python` and `gguf` packages. It never imports JAX.
 
-The model is converted for each run. The GGUF file has no vocabulary and keeps the checkpoint's order of rotary pairs,
+The model is converted for each run. The GGUF file keeps the checkpoint's order of rotary pairs,
 so it costs the same work as a real one, and is good for timing only.
 """
 
@@ -28,13 +28,15 @@ _FAMILIES = {
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 
 
-def run(job: dict[str, Any]) -> list[list[float]]:
-    """For each load: seconds to the first tokens, and to the last.
+def run(job: dict[str, Any]) -> list[list[float]] | str:
+    """For each load: seconds to the first tokens, and to the last. With `convert_into`, only the GGUF file's path.
 
     Prefill and decoding each count with flash attention on or off, whichever is faster.
     """
     llama_cpp.llama_log_set(_QUIET, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
+    if "convert_into" in job:
+        return str(_convert(job, Path(job["convert_into"])))
     with tempfile.TemporaryDirectory() as folder:
         path = _convert(job, Path(folder))
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
@@ -67,7 +69,10 @@ def _convert(job: dict[str, Any], folder: Path) -> Path:
     writer.add_value_length(head_dim)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    if "convert_into" in job:
+        _add_tokenizer(writer, Path(job["folder"]), config["vocab_size"])
+    else:
+        writer.add_tokenizer_model("none")
     if family != "llama":
         writer.add_embedding_scale(config.get("embedding_multiplier", 1))
         writer.add_attention_scale(config.get("attention_multiplier", 1))
@@ -96,6 +101,19 @@ def _convert(job: dict[str, Any], folder: Path) -> Path:
     if llama_cpp.llama_model_quantize(bytes(dense), bytes(packed), ctypes.byref(options)):
         raise RuntimeError("llama.cpp could not quantise the model")
     return packed
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    """A byte-level BPE with its chat template, as loading those is part of a start."""
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["id"]: token["content"] for token in spec["added_tokens"]}
+    pieces = {index: piece for piece, index in spec["model"]["vocab"].items()} | added
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([pieces.get(index, f"[PAD{index}]") for index in range(size)])
+    writer.add_token_types([gguf.TokenType.CONTROL if i in added else gguf.TokenType.NORMAL for i in range(size)])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"]])
+    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
 
 
 def _tensors(shards: list[str], names: Any) -> Iterator[tuple[str, np.ndarray]]:

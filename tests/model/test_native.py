@@ -173,7 +173,8 @@ def test_machine_code_is_kept_and_damage_is_mended(tmp_path, caplog):
     plain, built = isa.instruction_sets()[-1], []
 
     def load():
-        return compiler.load(lambda: built.append(1) or crew.build(plain), plain, tmp_path / "code")(crew.RUN)
+        code = compiler.kept(lambda: built.append(1) or crew.build(plain), plain, tmp_path / "code")
+        return compiler.load(code, plain)(crew.RUN)
 
     ffi.hire(Cpu(plain))
     assert (bool(load()), bool(load()), len(built)) == (True, True, 1)

@@ -36,13 +36,18 @@ def machine_code(module: ir.Module, isa: InstructionSet) -> bytes:
     return machine.emit_object(parsed)
 
 
-def load(build: Callable[[], ir.Module], isa: InstructionSet, path: Path | None) -> Callable[[str], int]:
-    """Loads the code at `path`, or compiles it and keeps it there. Returns what gives a function's address."""
+def kept(build: Callable[[], ir.Module], isa: InstructionSet, path: Path | None) -> bytes:
+    """The machine code at `path`. If there is none, it is compiled and kept there."""
     code = sealed.read(path) if path else None
     if code is None:
         code = machine_code(build(), isa)
         if path:
             sealed.write(path, code)
+    return code
+
+
+def load(code: bytes, isa: InstructionSet) -> Callable[[str], int]:
+    """Returns what gives a function's address."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(isa))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()

@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from llvmlite import ir
 
+from ... import sealed
 from . import compiler, crew
 from .buffers import STRAY, STRAY_BYTES, Buffer
 from .code import Code, Kernel
@@ -122,7 +123,7 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 def hire(cpu: Cpu) -> None:
     """Starts as many helpers as `cpu` can keep busy."""
-    helpers, find, _ = _runtime()
+    helpers, find, _ = _runtime(cpu.folder)
     helpers.grow((cpu.threads - 1) * cpu.callers, find(crew.HELP))
 
 
@@ -133,15 +134,25 @@ def strayed() -> bool:
     return bool(found)
 
 
-@functools.cache
-def _runtime() -> tuple[crew.Crew, Callable[[str], int], Any]:
+_Runtime = tuple[crew.Crew, Callable[[str], int], ctypes.Array[ctypes.c_uint8]]
+_runtimes: list[_Runtime] = []  # a process has one
+
+
+def _runtime(folder: Path | None = None) -> _Runtime:
+    if not _runtimes:
+        _runtimes.append(_load_runtime(folder))
+    return _runtimes[0]
+
+
+def _load_runtime(folder: Path | None) -> _Runtime:
     """Loads the crew's code, which kernels then find by its symbols."""
     plain = instruction_sets()[-1]
     helpers = crew.Crew()
     stray = (ctypes.c_uint8 * STRAY_BYTES)()
     llvm.add_symbol(crew.SHARED, helpers.address)
     llvm.add_symbol(STRAY, ctypes.addressof(stray))
-    find = compiler.load(lambda: crew.build(plain), plain, None)
+    path = folder and folder / f"headrace_crew_{compiler.digest(plain)[:24]}"
+    find = compiler.load(compiler.kept(lambda: crew.build(plain), plain, path), plain)
     llvm.add_symbol(crew.RUN, find(crew.RUN))
     return helpers, find, stray
 
@@ -154,12 +165,24 @@ def _register(signature: Signature, isa: InstructionSet, checked: bool, folder: 
     digest = compiler.digest((kernel.__module__, kernel.__name__, signature[1:], isa, checked))
     target = f"headrace_{kernel.__name__}_{digest[:24]}"
     if target not in _targets:
-        _runtime()
-        find = compiler.load(lambda: build(signature, isa, checked), isa, folder and folder / target)
-        handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(find("handler"))
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
-        _targets.add(target)
+        _runtime(folder)
+        _add_target(target, compiler.kept(lambda: build(signature, isa, checked), isa, folder and folder / target), isa)
     return target
+
+
+def load(target: str, cpu: Cpu) -> bool:
+    """A kernel that an earlier process has compiled. False if its machine code is gone."""
+    with _lock:
+        hire(cpu)
+        if target not in _targets and cpu.folder and (code := sealed.read(cpu.folder / target)):
+            _add_target(target, code, cpu.isa)
+        return target in _targets
+
+
+def _add_target(target: str, code: bytes, isa: InstructionSet) -> None:
+    handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(compiler.load(code, isa)("handler"))
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
+    _targets.add(target)
 
 
 def build(signature: Signature, isa: InstructionSet, checked: bool = False) -> ir.Module:

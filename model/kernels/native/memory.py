@@ -1,12 +1,22 @@
-"""Memory for weights, in huge pages. Streaming through small ones would miss the TLB every 4 kB."""
+"""Memory for weights and for the cache.
+
+Weights get huge pages: streaming through small ones would miss the TLB every 4 kB.
+"""
 
 import contextlib
+import functools
 import math
 import mmap
 import threading
 import weakref
 
+import jax
 import numpy as np
+from jax.typing import DTypeLike
+
+from . import ffi
+from .buffers import Buffer
+from .code import Kernel
 
 _HUGE_PAGE = 2 << 20
 _CHUNK = 128 << 20  # arrays share a mapping of at least this size, which is freed with the last of them
@@ -44,3 +54,13 @@ _arena = _Arena()
 def zeros(*shape: int) -> np.ndarray:
     """uint8."""
     return _arena.take(math.prod(shape)).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def unwritten(shape: tuple[int, ...], dtype: DTypeLike, cpu: ffi.Cpu) -> jax.Array:
+    """An array whose pages cost no memory until they are written. XLA fills its own, even those of `lax.empty`."""
+    return ffi.call(leave_alone, cpu, [], [jax.ShapeDtypeStruct(shape, dtype)])[0]
+
+
+def leave_alone(k: Kernel, out: Buffer) -> None:
+    """A kernel that writes nothing."""

@@ -136,8 +136,9 @@ def _attend_tiles(
             """Outside the context lies what others left there, and a weight of zero would not silence a NaN."""
             seen = page * TILE + iota(0)
             inside = (seen < end) & (seen >= oldest) if a.window else seen < end
+            values = mosaic.afresh(v_smem) if a.window else v_smem
             for piece in pieces:
-                v_smem[:, piece] = jnp.where(inside, plgpu.load(v_smem.at[:, piece], layout=WGMMA), 0)
+                values[:, piece] = jnp.where(inside, plgpu.load(values.at[:, piece], layout=WGMMA), 0)
             mosaic.commit(card)
 
         def step(page: jax.Array, carry: Any, masked: bool = False, final: bool = False) -> tuple[jax.Array, ...]:

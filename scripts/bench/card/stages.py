@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ....engine.common.options import EngineOptions
 from ....engine.core.frontend import Frontend
-from ....engine.device import hardware, tunings
+from ....engine.device import cache_folder, hardware, tunings
 from ....model.backend import Loops
 from ....model.backends import card_checks, card_examples, cards, verdicts
 from ....model.backends.card_checks import Check, Site
@@ -55,7 +55,7 @@ class Survey:
             self.model = loads.write_model(self.folder / "work" / "tiny", settings)
         self.config = _open(self.model).config
         self._short_model = loads.write_model(self.folder / "work" / "short", loads.shortened(settings))
-        self._cache = self.folder / "work" / "headrace" if rehearse else hardware.cache_folder()
+        self._cache = self.folder / "work" / "headrace" if rehearse else cache_folder.location()
 
         self.machine: dict[str, Any] | None = None
         self.tuning = Tuning()
@@ -285,6 +285,9 @@ class Survey:
         if self.rehearse:
             environment |= {"JAX_PLATFORMS": "cpu", cards.INTERPRET: "1", "XDG_CACHE_HOME": str(self._cache.parent)}
             environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+            environment["PJRT_NPROC"] = (
+                "16"  # each block of an interpreted cluster holds one of XLA's threads while it waits
+            )
         return Job(name, call, seconds * self.loads.patience, environment)
 
     def _run(self, stage: str, jobs: Sequence[Job], tuning: Tuning, at_once: int = 1) -> dict[str, Ending]:
@@ -329,7 +332,7 @@ class Survey:
         return {check.kernel for check in checks if self.verdicts[stage, check.name].problem}
 
     def _keep(self, check: Check, verdict: Verdict) -> None:
-        verdicts.keep(card_checks.place(check, self._site, hardware.kernel_folder(self._cache)), verdict)
+        verdicts.keep(card_checks.place(check, self._site, self._cache / cache_folder.KERNELS), verdict)
 
     def _engine_kernels(self) -> list[str]:
         return [name for name in self.kernels if not self.rehearse or name == loads.REHEARSED_KERNEL]

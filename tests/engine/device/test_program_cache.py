@@ -80,7 +80,7 @@ def test_a_mesh(start, checkpoint):
 
 def test_what_a_programs_place_depends_on(folder, monkeypatch):
     def place(facts="a", card="H100"):
-        return program_cache._place(facts, types.SimpleNamespace(device_kind=card))
+        return program_cache.place("lowered", facts, types.SimpleNamespace(device_kind=card))
 
     places = [place(), place(facts="b"), place(card="L4")]
     assert place() == places[0]

@@ -7,7 +7,7 @@ import types
 import pytest
 from headrace.engine import LLM, OptionError
 from headrace.engine.common.options import EngineOptions
-from headrace.engine.device import hardware, tunings
+from headrace.engine.device import cache_folder, hardware, tunings
 from headrace.model.kernels.pallas.tuning import Tuning
 
 CARD = "NVIDIA H100 80GB HBM3"
@@ -62,7 +62,7 @@ def test_the_engine_finds_its_cards_tuning(tmp_path, monkeypatch, caplog):
         return hardware.choose_backend(EngineOptions(**options), [card], None, None)
 
     assert found() is None
-    path = tunings.install(Tuning(**VERSION_1), CARD, hardware.cache_folder())
+    path = tunings.install(Tuning(**VERSION_1), CARD, cache_folder.location())
     assert (found(), found("NVIDIA L4"), found(kernels="xla")) == (Tuning(**VERSION_1), None, None)
     (tmp_path / "own.json").write_text("{}")
     assert found(tuning=tmp_path / "own.json") == Tuning()

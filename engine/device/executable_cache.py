@@ -1,0 +1,46 @@
+"""A CPU's compiled programs on disk, found by what they were made from.
+
+JAX's own cache finds a program by its lowered form, and on a CPU tracing and lowering take most of a warm start.
+"""
+
+import logging
+import math
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+from jax._src.config import persistent_cache_min_compile_time_secs  # the public way would set it for all threads
+from jax.experimental import serialize_executable
+
+from ...model import sealed
+from ...model.backend import Backend
+
+log = logging.getLogger("headrace")
+
+
+def load(path: Path, backend: Backend, device: jax.Device) -> jax.stages.Compiled | None:
+    """None if it, or one of the kernels that it calls, is missing or damaged."""
+    if (stored := sealed.read(path)) is None:
+        return None
+    try:
+        kernels, program = pickle.loads(stored)
+        if not backend.load_kernels(kernels):
+            return None
+        return serialize_executable.deserialize_and_load(*program, execution_devices=[device])
+    except Exception as error:  # it can always be compiled again
+        log.warning("Compiling a program again, as %s can't be loaded: %s", path, error)
+        return None
+
+
+def compile_and_keep(path: Path, lowered: jax.stages.Lowered, options: Mapping[str, int | str]) -> jax.stages.Compiled:
+    """Past JAX's cache, as a program that comes from there loses its machine code when it is serialised again.
+
+    None is written to it, and none is found: an option that changes nothing gives these programs keys of their own.
+    """
+    with persistent_cache_min_compile_time_secs(math.inf):
+        compiled = lowered.compile({**options, "xla_embed_ir_in_executable": False})
+    kernels = sorted(set(re.findall(r"custom_call @(headrace_\w+)", lowered.as_text())))
+    sealed.write(path, pickle.dumps((kernels, serialize_executable.serialize(compiled))))
+    return compiled

@@ -1,0 +1,29 @@
+"""Answers --prompt and stdin through the model's chat template. With neither, on a terminal, holds a conversation."""
+
+from absl import flags as absl_flags
+
+from ...engine.common.options import ChatOptions
+from .. import console, flags
+from .conversation import Conversation
+from .session import Session
+
+
+def define(values: flags.Values) -> None:
+    flags.define_fields(values, ChatOptions)
+    console.define(values)
+    text = "Keep what is typed, for the arrow keys in later runs. Default: True."
+    absl_flags.DEFINE_bool("history", True, text, flag_values=values)
+
+
+def run(values: flags.Values) -> int:
+    ChatOptions(**flags.given(values, ChatOptions))
+    conversation = Conversation(values.system)
+    if console.interactive(values):
+        from .terminal import Terminal  # a script is spared the import of prompt_toolkit
+
+        session = Session(console.start(values), values, conversation)
+        session.converse(Terminal(list(session.commands), values.history).ask)
+        return 0
+    with console.prompt_of(values) as text:
+        Session(console.start(values), values, conversation).send(text)
+    return 0

@@ -1,0 +1,54 @@
+"""Reads the text that a user gives a command, from a file or from stdin."""
+
+import io
+import json
+import os
+import select
+import sys
+from typing import BinaryIO
+
+from ..engine import RequestError
+from ..model.errors import brief
+
+MAX_BYTES = 64 << 20
+
+
+def text_of(stream: BinaryIO, name: str) -> str:
+    """Without the last line ending, which `echo` and editors add."""
+    data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise RequestError(f"{name} holds more than {MAX_BYTES >> 20} MiB, which is the limit for a text")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise RequestError(f"{name} is not UTF-8 text (at byte {error.start}); convert it to UTF-8") from None
+    if "\0" in text:
+        raise RequestError(f"{name} holds a NUL byte, so it is not text")
+    return io.StringIO(text, newline=None).read().removesuffix("\n")
+
+
+def read_file(path: str) -> str:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return text_of(file, path)
+    except (OSError, ValueError) as error:
+        if isinstance(error, RequestError):
+            raise
+        raise RequestError(f"can't read {brief(path, 200)}: {getattr(error, 'strerror', error)}") from None
+
+
+def read_stdin() -> str:
+    return text_of(sys.stdin.buffer, "stdin") if sys.stdin else ""
+
+
+def stdin_is_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def stdin_is_ready(seconds: float) -> bool:
+    """Whether it has text, or has ended, within that time."""
+    try:
+        ready, _, _ = select.select([sys.stdin], [], [], seconds)
+    except (OSError, TypeError):  # it is closed, or held in memory
+        return True
+    return bool(ready)
