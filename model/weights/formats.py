@@ -161,7 +161,8 @@ def build_described(
 ) -> list[Tree]:
     """Builds each device's tree from one of `Spec`s, an array at a time. A device is sent only what it keeps.
 
-    `kept` has the arrays that are on their devices already, by their specs' names. Specs of equal `likeness` share theirs.
+    `kept` has the arrays that are on their devices already, by their specs' names.
+    Specs of one `likeness` share an array.
     """
     config = described.config
     n = max(index for _, index in places) + 1

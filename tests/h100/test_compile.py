@@ -90,19 +90,26 @@ def card(devices):
     return jax.NamedSharding(jax.sharding.Mesh(devices[:1], ("device",)), jax.P())
 
 
+@pytest.fixture(scope="module")
+def reported():
+    """The sizes of spills that ptxas has reported. A process compiles, and so reports, each kernel only once."""
+    return set()
+
+
 @pytest.fixture
-def compile_for(card, tmp_path_factory, monkeypatch):
+def compile_for(card, reported, capfd, monkeypatch):
     """Compiles what `lower()` gives, and fails if a Pallas kernel in it spills or takes too much shared memory."""
-    dumps = tmp_path_factory.getbasetemp()  # shared, because a process compiles and reports each kernel only once
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(dumps))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
 
     def run(lower, options=None):
         # Mosaic reads the architecture from the default device. It would take the limit from the CPU.
         with jax.default_device(card.mesh.devices[0]), artificial_shared_memory_limit(SHARED):
             compiled = lower().compile(options)
-        reports = "".join(path.read_text() for path in dumps.glob("*ptxas*"))
-        assert set(re.findall(r"(\d+) bytes spill", reports)) == {"0"}, re.findall(r".*spilled.*", reports)
+        reports = "".join(capfd.readouterr())
+        spills = set(re.findall(r"(\d+) bytes spill", reports))
+        reported.update(spills)
+        assert reported
+        assert spills <= {"0"}, re.findall(r".*spilled.*", reports)
         return compiled
 
     return run

@@ -109,6 +109,10 @@ def _attend_tiles(
     kept = pl.cdiv(group, 8) * 8 if decoding else TILE
     grid = {"tile": tiles.shape[1], "head": kv_heads if decoding else heads, "split": splits or 1}
 
+    def afresh_in_a_window(smem: jax.Ref) -> jax.Ref:
+        """There several steps are masked, and the addresses that they share would spill."""
+        return mosaic.afresh(smem) if a.window else smem
+
     def kernel(q_gmem: Any, tiles_gmem: Any, pool_gmem: Any, table_gmem: Any, *refs: Any) -> None:
         out_gmem, totals_gmem, q_smem, k_smem, v_smem, barriers = refs
         tile, head, split = map(lax.axis_index, grid)
@@ -136,7 +140,7 @@ def _attend_tiles(
             """Outside the context lies what others left there, and a weight of zero would not silence a NaN."""
             seen = page * TILE + iota(0)
             inside = (seen < end) & (seen >= oldest) if a.window else seen < end
-            values = mosaic.afresh(v_smem) if a.window else v_smem
+            values = afresh_in_a_window(v_smem)
             for piece in pieces:
                 values[:, piece] = jnp.where(inside, plgpu.load(values.at[:, piece], layout=WGMMA), 0)
             mosaic.commit(card)
@@ -145,7 +149,8 @@ def _attend_tiles(
             """Only the final page, and those in which a window begins, can hold a token that a query may not see."""
             peak, total, weighted = carry
             copies.wait(0, later=1)
-            scores = mosaic.dots(q_smem, k_smem, card) * a.score_scale
+            queries, keys = map(afresh_in_a_window, (q_smem, k_smem)) if masked else (q_smem, k_smem)
+            scores = mosaic.dots(queries, keys, card) * a.score_scale
             if masked:
                 scores = jnp.where(visible(page), scores, _MASKED)
             if not final:
