@@ -5,8 +5,13 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-# Tests keep their compiled programs apart from the user's, and share a GPU between workers.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "jax-cache"))
+# Tests share the user's downloads, keep all else apart from the user's, and share a GPU between workers.
+BUILD = Path(__file__).parents[1] / "build"
+os.environ.setdefault(
+    "HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
+)
+os.environ.update(XDG_CACHE_HOME=str(BUILD / "cache"), XDG_STATE_HOME=str(BUILD / "state"), HEADRACE_CACHE_GB="2")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(BUILD / "jax-cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tiny models spend their time compiling, and this halves it. Four CPU devices serve the tests of tensor parallelism.

@@ -577,3 +577,9 @@ def test_an_adapter_reaches_the_gates_inside_the_delta_kernel(pallas, tmp_path, 
     (result,) = llm.generate(tiny.prompts(1), parity.params(4), lora_request="a")
     gateless = merged | {name: w for name, w in tiny.load(folder).items() if name.endswith(("_a.weight", "_b.weight"))}
     assert parity.worst_gap(result, Oracle(folder, merged)) < 0.1 < parity.worst_gap(result, Oracle(folder, gateless))
+
+
+@pytest.mark.parametrize(("shape", "group"), [((72, 96), 32), ((64, 512), 128)])
+def test_a_blank_int4_matrix_has_the_arrays_of_a_real_one(shape, group):
+    real = jax.eval_shape(lambda: int4.quantize(jnp.zeros(shape, jnp.bfloat16), group))
+    assert jax.eval_shape(lambda: int4.blank(shape, group, jnp.bfloat16, reordered=False)) == real

@@ -152,6 +152,7 @@ def test_random_load(drafts, slides, seed, slots, pages, chunked, steps):
         window = rng.randint(1, 13)
         fewest = (window + 2) // BLOCK + 2 if chunked else pages
         limits = dataclasses.replace(limits, window=window, window_pages=fewest + rng.choice([0, 0, 2, 9]))
+    limits = dataclasses.replace(limits, kept_pages=rng.choice([None, 0, 3]), kept_snapshots=rng.choice([None, 1, 2]))
     world = World(limits, rng if drafts else None)
     for _ in range(60):
         action = rng.random()
@@ -181,6 +182,29 @@ def test_random_load(drafts, slides, seed, slots, pages, chunked, steps):
 def world_of(**changes):
     defaults = {"slots": 4, "pages": 100, "token_budget": 16, "chunked_prefill": True, "decode_steps": 4}
     return World(Limits(block_size=BLOCK, **defaults | changes))
+
+
+@pytest.mark.parametrize("more", [{}, {"window": 9, "window_pages": 100}, {"recurrent": True, "spare_slots": 40}])
+def test_old_prefixes_reach_only_so_far_into_unused_memory(more):
+    world = world_of(kept_pages=10, kept_snapshots=3, **more)
+    for index in range(40):
+        world.add(3 * BLOCK + 1, 4 * BLOCK, salt=bytes([index]), likely_branch=3 * BLOCK)
+        world.drain()
+    again = world.add(3 * BLOCK + 1, 4 * BLOCK, salt=bytes([39]))
+    world.drain()
+    rows = [row for plan in world.plans for row in plan.rows]
+    assert max(page for row in rows for page in (*row.pages, *row.window_pages)) < 10 + 4
+    assert max(slot for row in rows for slot in (row.slot, *dict(row.snapshots).values())) < 3 + 2
+    assert again.cached == 3 * BLOCK
+
+
+def test_a_conversation_that_is_longer_than_what_is_kept_is_still_reused():
+    world = world_of(kept_pages=2)
+    world.add(20 * BLOCK + 1, 20 * BLOCK + 2, salt=b"")
+    world.drain()
+    next_turn = world.add(22 * BLOCK, 23 * BLOCK, salt=b"")
+    world.drain()
+    assert next_turn.cached == 20 * BLOCK
 
 
 def test_pages_behind_a_window_are_freed():

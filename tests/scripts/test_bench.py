@@ -41,6 +41,12 @@ def test_llama_cpp_as_a_peer(bench, checkpoint, flags):
     assert [figure["peers"]["llama_cpp"] > 0 for figure in rates] == [True] * 3
 
 
+def test_start(bench):
+    figures = bench("start", "--repeats=1", "--num_prompts=2", options=tiny.OPTIONS | {"max_num_seqs": 1})["figures"]
+    assert [figure["unit"] for figure in figures] == ["s", "GB", "GB", "GB"]
+    assert all(figure["value"] > 0.1 for figure in figures)
+
+
 def test_lora(bench):
     figures = bench("lora", *SMALL, "--repeats=1", "--batch_size=4", "--adapters=2", "--profile")
     plain, adapted, share = (figure["value"] for figure in figures["figures"][3:])

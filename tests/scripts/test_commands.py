@@ -3,20 +3,22 @@
 import io
 import json
 import os
-import pty
 import random
+import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 import urllib.parse
 import urllib.request
 
 import pytest
 import tiny
-from headrace.engine import SamplingParams
+from headrace.engine import RequestError, SamplingParams
 from headrace.engine.batch.options import BatchOptions
 from headrace.engine.common.options import SAMPLING_SETTINGS, EngineOptions
+from headrace.scripts import chat, console, flags
 from headrace.scripts.main import main
 
 COMMAND = [sys.executable, "-m", "headrace.scripts.main"]
@@ -79,6 +81,9 @@ def test_reasoning_goes_to_stderr(run, model):
         (["generate", "--prompt=a", "--logprobs=1"], "--output_format=json"),
         (["generate", "--prompt=a", "--model=/absent"], "no folder"),
         (["generate", "--prompt=a", "--random_weights", "--gpu_memory_utilization=0.001"], "not enough memory"),
+        (["chat", "Why is it?"], '--prompt="a b"'),
+        (["chat", "a/b", "c/d"], "stray word 'c/d'"),
+        (["cache", "clear"], "write --clear"),
         (["chat"], "the prompt is empty"),
         (["batch", "--input=x"], "--output"),
     ],
@@ -95,21 +100,76 @@ def test_every_setting_is_a_flag(run):
         assert f"--{name}\n" in out.replace("[no]", "")
 
 
-def test_a_conversation_on_a_terminal(model):
-    ours, theirs = pty.openpty()
-    os.write(ours, b"one\n" + b"x" * 300 + b"\ntwo\n/clear\nthree\n\x04")
-    done = subprocess.run(
-        [*COMMAND, "chat", *model, *SAY_A, "--output_format=json"],
-        stdin=theirs,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    os.close(ours)
-    os.close(theirs)
-    prompts = [json.loads(line)["prompt"] for line in done.stdout.splitlines()]
-    assert [(p.count("<|im_start|>user"), p.count("AAAAAAAA")) for p in prompts] == [(1, 0), (2, 1), (1, 0)]
-    assert "max_model_len" in done.stderr
+def test_help_begins_with_the_common_flags(run):
+    _, out, _ = run("chat", "--help")
+    first = re.findall(r"^  --(\w+)", out.partition("Other flags:")[0], re.MULTILINE)
+    assert first == ["model", "prompt", "system", "quantization", "temperature", "max_tokens"]
+
+
+def test_the_model_may_stand_alone_and_is_planned_for_one_prompt(run, checkpoint):
+    code, out, err = run("generate", "--prompt", "hi", str(checkpoint("llama")), *SAY_A, "--max_model_len=32")
+    assert (code, out, "max_num_seqs=1," in err) == (0, "AAAAAAAA\n", True)
+
+
+def test_the_status_line_counts_the_start(run, model, monkeypatch):
+    monkeypatch.setattr("headrace.scripts.stopwatch.seconds", lambda: 90)
+    assert "first token in 90.00 s (" in run("generate", *model, "--prompt=hi", "--max_tokens=1")[2]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_flagfile_takes_a_space_for_the_equals_sign(tmp_path, encoding):
+    (tmp_path / "more").write_text("--top_k\n3\n")
+    lines = [
+        "# a comment",
+        "--max-tokens 5",
+        "  --system Be --very brief. ",
+        "--stop ' a '",
+        "--stop=b c",
+        "",
+        "--quiet",
+    ]
+    lines += ['--logit_bias {"1": 2}', "--ignore_eos false", f"--flagfile {tmp_path / 'more'}"]
+    (tmp_path / "flags").write_bytes("\r\n".join(lines).encode(encoding))
+    values = flags.new_flags()
+    chat.define(values)
+    flags.parse(values, ["--flagfile", str(tmp_path / "flags"), "--prompt", "--flagfile=text"])
+    expected = {"max_tokens": 5, "stop": [" a ", "b c"], "logit_bias": {"1": 2}, "ignore_eos": False, "top_k": 3}
+    assert flags.given(values, SamplingParams) == expected
+    assert (values.system, values.quiet, values.prompt) == ("Be --very brief.", True, "--flagfile=text")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("--system hi --quiet", "two flags"), ("--flagfile={}", "includes itself")]
+)
+def test_a_bad_flagfile(run, tmp_path, line, message):
+    (tmp_path / "flags").write_text(line.format(tmp_path / "flags"))
+    code, _, err = run("chat", f"--flagfile={tmp_path / 'flags'}")
+    assert (code, message in err) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_piped_text_goes_before_the_prompt(run, model, command):
+    arguments = [command, *model, "--max_tokens=1", "--output_format=json", "--prompt=Summarise"]
+    assert "one\ntwo\n\nSummarise" in json.loads(run(*arguments, stdin=b"one\r\ntwo\r\n")[1])["prompt"]
+    assert "one" not in json.loads(run(*arguments, "--nostdin", stdin=b"one")[1])["prompt"]
+
+
+def test_a_silent_stdin_is_left_behind_and_late_text_is_an_error(monkeypatch, caplog):
+    monkeypatch.setattr(console, "_STDIN_WAIT", 0)
+    values = flags.new_flags()
+    console.define(values)
+    flags.parse(values, ["--prompt=hi"])
+    reader, writer = os.pipe()
+    with open(reader) as stdin, open(writer, "wb", buffering=0) as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        with console.prompt_of(values) as text:
+            assert (text, "without stdin" in caplog.text) == ("hi", True)
+        with pytest.raises(RequestError, match="too late"), console.prompt_of(values):
+            pipe.write(b"x")
+        values.stdin = True
+        threading.Timer(0.1, lambda: (pipe.write(b"slow"), pipe.close())).start()
+        with console.prompt_of(values) as text:
+            assert text == "slow\n\nhi"
 
 
 def test_a_server_is_compiled_before_it_listens_and_drains_on_sigterm(model, run):

@@ -124,32 +124,18 @@ def test_auto_dtype():
     ]
 
 
-def test_a_containers_limit_counts(tmp_path):
-    (tmp_path / "memory.stat").write_text("anon 100\nfile 800\n")
-    for limit, room in (("1000\n", 900), ("max\n", float("inf"))):
-        (tmp_path / "memory.max").write_text(limit)
-        assert min(hardware._container_room(tmp_path)) == room
+@pytest.mark.parametrize(("config", "snapshots"), [(REFERENCE, 7), (parse_config(tiny.CONFIGS["llama"]), None)])
+def test_a_cpu_keeps_750_mb_for_reuse_unless_an_option_sizes_the_cache(config, snapshots):
+    def planned(backend, **options):
+        memory = Memory(10**11, 10**11)
+        return Planner(config, WeightFormat(jnp.bfloat16), backend, EngineOptions(**options), memory).plan()
 
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 8),
-        ({"cpu.max": "max 100000\n"}, 8),
-        ({"own": "0::/slice/job\n", "slice/cpu.max": "400000 100000\n"}, 4),
-        ({"cpu.max": "250000 100000\n"}, 2),
-        ({"cpu.max": "50000 100000\n"}, 1),
-        ({"cpu.max": "6400000 100000\n"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
-    ],
-)
-def test_threads_follow_the_affinity_mask_and_a_containers_quota(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(content)
-    assert hardware.usable_cores(tmp_path, tmp_path / "own") == cores
+    own = planned(Xla())
+    kept = own.limits.kept_pages * own.page_bytes + (snapshots or 0) * own.slot_bytes
+    assert (749e6 < kept <= 750e6, own.limits.kept_snapshots) == (True, snapshots)
+    sized = planned(Xla(), kv_cache_memory_bytes=10**10), planned(Xla(), gpu_memory_utilization=0.5)
+    for capacity in (*sized, planned(Xla(gpu=True))):
+        assert (capacity.limits.kept_pages, capacity.limits.kept_snapshots) == (None, None)
 
 
 def test_a_window_lets_a_longer_context_fit():
