@@ -68,9 +68,9 @@ check-h100: .venv-h100/installed
 	.venv-h100/bin/pytest -q tests/h100 -k "not other_models"
 	for card in B200 A10G; do HEADRACE_CARD=$$card .venv-h100/bin/pytest -q tests/h100 -k "reference or refused" || exit; done
 
-# Every shape for every card, which is too slow for CI.
-check-cards: .venv-h100/installed
-	for card in H100 B200 RTX5090 A100 A10G L4; do HEADRACE_CARD=$$card .venv-h100/bin/pytest -q tests/h100 || exit; done
+# Every shape for every card, on the newest JAX, which is too slow for CI.
+check-cards: .venv-cards/installed
+	for card in H100 B200 RTX5090 A100 A10G L4; do HEADRACE_CARD=$$card .venv-cards/bin/pytest -q tests/h100 || exit; done
 
 # Builds a wheel of the tracked files and answers a question with it, outside the checkout.
 check-wheel: .venv/installed
@@ -88,5 +88,8 @@ check-wheel: .venv/installed
 
 .venv-h100/installed: setup.cfg
 	$(call environment,$(call python,$(NEW)),hypothesis pytest 'jax==0.11.2' -e '.[cuda13]')
+
+.venv-cards/installed: setup.cfg
+	$(call environment,$(call python,$(NEW)),hypothesis pytest -e '.[cuda12]')
 
 comma := ,

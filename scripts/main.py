@@ -21,7 +21,7 @@ COMMANDS = {
     "convert": "Write a checkpoint in the native format, or as safetensors.",
     "cache": "List or clear what is kept for a quick start.",
     "bench start": "Time a chat's first token, and measure its memory.",
-    "bench latency": "Time loading, prefill and decoding.",
+    "bench latency": "Time prefill and decoding.",
     "bench throughput": "Time many requests at once.",
     "bench speculation": "Time real text with drafts and without.",
     "bench lora": "Time decoding with adapters and without.",

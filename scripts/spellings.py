@@ -46,7 +46,7 @@ def respelled(values: flags.FlagValues, arguments: Sequence[str], *, vllm: bool)
             (path,) = [value] if value is not None else _take(words, 1) or [""]
             if (files_read := files_read + 1) > _MOST_FLAGFILES:
                 raise OptionError(f"the flagfile {path} includes itself, or there are more than {_MOST_FLAGFILES}")
-            words[:0] = flagfiles.read(path, values)
+            words[:0] = flagfiles.read(path, set(values))
         elif name in values:
             given = [value] if value is not None else [] if values[name].boolean else _take(words, 1)
             given += _take_values(words) if name == "lora_modules" else []

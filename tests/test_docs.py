@@ -15,7 +15,7 @@ from headrace.scripts import flags
 from headrace.scripts.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "WORKSPACE_NOTES.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "WORKSPACE_NOTES.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other commands take many minutes or never end, so only their flags are checked here. Each has tests of its own.
 QUICK = ("generate", "chat", "batch", "convert")
 TAKE_A_RAY_CLUSTER = "--ray_address", "import ray"  # tests/live/test_ray.py runs these

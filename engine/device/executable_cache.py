@@ -25,10 +25,10 @@ def load(path: Path, backend: Backend, device: jax.Device) -> jax.stages.Compile
     if (stored := sealed.read(path)) is None:
         return None
     try:
-        kernels, program = pickle.loads(stored)
+        kernels, (program, inputs, outputs) = pickle.loads(stored)
         if not backend.load_kernels(kernels):
             return None
-        return serialize_executable.deserialize_and_load(*program, execution_devices=[device])
+        return serialize_executable.deserialize_and_load(program, inputs, outputs, execution_devices=[device])
     except Exception as error:  # it can always be compiled again
         log.warning("Compiling a program again, as %s can't be loaded: %s", path, error)
         return None

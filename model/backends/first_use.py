@@ -120,7 +120,7 @@ def _step(backend: Backend) -> list[jax.Array]:
 
     def new_cache(records: int) -> Cache:
         sizes = {"pages": 12, "slots": 5, "block_size": GPU_BLOCK_SIZE, "max_len": 320, "records": records}
-        cache = make_cache(_HYBRID, backend.cache_dtype(jnp.float32), **sizes, on_cpu=True)
+        cache = make_cache(_HYBRID, backend.cache_dtype(jnp.float32), **sizes, on_cpu=True, allocate=jnp.zeros)
         return cache.replace(page_table=jnp.asarray(table))
 
     @jax.jit

@@ -152,7 +152,8 @@ def mixer_step(config: ModelConfig, backend: Backend, turns: int, slots: int, ne
     pages = context // block
     rows = slots * new
     shape = {"pages": slots * pages, "slots": slots, "block_size": block, "max_len": context}
-    cache = make_cache(config, jnp.bfloat16, **shape, on_cpu=not backend.gpu, records=backend.lazy_records(slots))
+    shape["records"] = backend.lazy_records(slots)
+    cache = make_cache(config, jnp.bfloat16, **shape, on_cpu=not backend.gpu, allocate=jnp.zeros)
     pool: Any = cache.layers[0]
     table = jnp.arange(slots * pages).reshape(slots, pages)
     table = jnp.pad(table, ((0, 0), (0, max(config.max_positions // block - pages, 0))))  # as wide as an engine's

@@ -81,7 +81,7 @@ def vllm(job: Job) -> list[list[float]]:
         return _time_loads(job, generate)
 
 
-def llama_cpp(job: Job) -> list[list[float]]:
+def llama_cpp(job: Job) -> list[list[float]] | str:
     from . import llama_peer
 
     return llama_peer.run(job)

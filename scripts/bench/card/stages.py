@@ -320,7 +320,7 @@ class Survey:
 
     def _run_checks(self, stage: str, checks: Sequence[Check], tuning: Tuning) -> set[str]:
         """Whatever the engine remembers. The verdicts replace its own. Returns the kernels that failed."""
-        endings = {}
+        endings: dict[str, Ending] = {}
         for among, at_once in card_checks.rounds(checks, self._at_once):
             calls = {check.name: card_checks.job(check, self._site).call for check in among}
             jobs = [self._job(name, call, card_checks.DEADLINE) for name, call in calls.items()]
