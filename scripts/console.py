@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ _STDIN_WAIT = 3  # seconds, for the first text on stdin beside --prompt
 
 def define(values: flags.Values) -> None:
     absl_flags.DEFINE_string("prompt", None, "The text. What is piped to stdin goes before it.", flag_values=values)
-    text = f"Beside --prompt: wait for stdin, or ignore it. Unset: read it, unless it is silent for {_STDIN_WAIT} s."
+    text = f"Beside --prompt: wait for stdin, or ignore it. Unset: read it all, if it begins within {_STDIN_WAIT} s."
     absl_flags.DEFINE_bool("stdin", None, text, flag_values=values)
     absl_flags.DEFINE_enum(
         "output_format", "text", ["text", "json"], "text streams; json prints one object a reply.", flag_values=values
@@ -48,7 +49,7 @@ def prompt_of(values: flags.Values) -> Iterator[str]:
         log.warning(
             "Going on without stdin, which was silent for %d s; --stdin waits, and --nostdin doesn't", _STDIN_WAIT
         )
-    piped = reading.read_stdin() if wanted and not silent else ""
+    piped = _read_to_the_end(values) if wanted and not silent else ""
     if wanted and reading.stdin_is_terminal():
         stopwatch.restart()
     text = "\n\n".join(part for part in (piped, values.prompt) if part)
@@ -57,6 +58,16 @@ def prompt_of(values: flags.Values) -> Iterator[str]:
     yield text
     if silent and reading.stdin_is_ready(0) and sys.stdin.buffer.read(1):
         raise RequestError("text came on stdin too late, so the reply did not see it; add --stdin to wait for it")
+
+
+def _read_to_the_end(values: flags.Values) -> str:
+    notice = threading.Timer(_STDIN_WAIT, log.info, ["Waiting for stdin to end; --nostdin would ignore it"])
+    if values.prompt is not None:
+        notice.start()
+    try:
+        return reading.read_stdin()
+    finally:
+        notice.cancel()
 
 
 def start(values: flags.Values) -> LLM:

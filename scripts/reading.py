@@ -1,6 +1,6 @@
 """Reads the text that a user gives a command, from a file or from stdin."""
 
-import io
+import errno
 import json
 import os
 import select
@@ -24,21 +24,24 @@ def text_of(stream: BinaryIO, name: str) -> str:
         raise RequestError(f"{name} is not UTF-8 text (at byte {error.start}); convert it to UTF-8") from None
     if "\0" in text:
         raise RequestError(f"{name} holds a NUL byte, so it is not text")
-    return io.StringIO(text, newline=None).read().removesuffix("\n")
+    return text.replace("\r\n", "\n").removesuffix("\n")
 
 
 def read_file(path: str) -> str:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             return text_of(file, path)
-    except (OSError, ValueError) as error:
-        if isinstance(error, RequestError):
-            raise
-        raise RequestError(f"can't read {brief(path, 200)}: {getattr(error, 'strerror', error)}") from None
+    except OSError as error:
+        raise RequestError(f"can't read {brief(path, 200)}: {error.strerror}") from None
 
 
 def read_stdin() -> str:
-    return text_of(sys.stdin.buffer, "stdin") if sys.stdin else ""
+    try:
+        return text_of(sys.stdin.buffer, "stdin") if sys.stdin else ""
+    except OSError as error:
+        if error.errno != errno.EBADF:  # nohup leaves one that can't be read
+            raise
+        return ""
 
 
 def stdin_is_terminal() -> bool:

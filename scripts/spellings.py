@@ -77,7 +77,10 @@ def _could_be_a_model(word: str) -> bool:
 
 def _looks_like_a_model(word: str, words: list[str]) -> bool:
     """And not like the rest of a value that lacks its quotes, or like a message."""
-    return os.path.isdir(os.path.expanduser(word)) or (len(word.split()) == 1 and ("/" in word or word == words[0]))
+    path = os.path.expanduser(word)
+    if os.path.exists(path):
+        return os.path.isdir(path) or word == words[0]
+    return len(word.split()) == 1 and ("/" in word or word == words[0])
 
 
 def _take(words: list[str], count: int) -> list[str]:

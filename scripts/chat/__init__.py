@@ -19,10 +19,11 @@ def run(values: flags.Values) -> int:
     ChatOptions(**flags.given(values, ChatOptions))
     conversation = Conversation(values.system)
     if console.interactive(values):
-        from .terminal import Terminal  # a script is spared the import of prompt_toolkit
+        from .terminal import Terminal, input_held  # a script is spared the import of prompt_toolkit
 
-        session = Session(console.start(values), values, conversation)
-        session.converse(Terminal(list(session.commands), values.history).ask)
+        with input_held():
+            session = Session(console.start(values), values, conversation)
+            session.converse(Terminal(list(session.commands), values.history).ask)
         return 0
     with console.prompt_of(values) as text:
         Session(console.start(values), values, conversation).send(text)

@@ -23,7 +23,7 @@ from .settings import Settings
 log = logging.getLogger("headrace")
 
 # A path or a comment of C is no command, nor is a pasted text of several lines, unless it follows /system.
-_COMMAND = re.compile(r"(/system)\s+((?s:.*))|(/[\w?-]+)(?:[ \t]+(.*?))?\s*")
+_COMMAND = re.compile(r"(/system)\s+((?s:.*))|(/[\w?=:-]+)(?:[ \t]+(.*?))?\s*")
 _KEYS = """Enter sends, and Alt-Enter starts a new line. Ctrl-C clears the line, or stops a reply.
 To send a text that looks like a command, begin it with a space."""
 
@@ -79,9 +79,7 @@ class Session:
         if found := _COMMAND.fullmatch(text):
             self._carry_out(found[1] or found[3], (found[2] or found[4] or "").strip())
         elif text.strip():
-            parts = [*self._attached, text.rstrip()]
-            self._attached = []
-            self.send("\n\n".join(parts))
+            self.send(text.rstrip())
 
     def _carry_out(self, name: str, argument: str) -> None:
         if not (command := self.commands.get(name)):
@@ -95,7 +93,8 @@ class Session:
 
     def send(self, text: str) -> None:
         self._unanswered = text
-        self._answer(self._conversation.with_message("user", text))
+        self._answer(self._conversation.with_message("user", "\n\n".join([*self._attached, text])))
+        self._attached = []
 
     def _answer(self, asked: Conversation) -> None:
         """The conversation changes only once the reply is whole."""
@@ -206,6 +205,8 @@ def _path(argument: str) -> Path:
     if argument.startswith(("'", '"')) or "\\ " in argument:
         with contextlib.suppress(ValueError):
             (argument,) = shlex.split(argument)
+    if "\0" in argument:
+        raise RequestError(f"{brief(argument, 200)} is not a path")
     return Path(os.path.expanduser(argument))
 
 

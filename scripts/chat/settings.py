@@ -33,7 +33,7 @@ class Settings:
             raise OptionError(f"{unknown([name], dict.fromkeys(NAMES))[0]}. /set changes only how replies are made")
         flag = self._values[name]
         before = flag.value
-        flag.value = None
+        flag.unparse()
         try:
             if text != "default":
                 flags.parse(self._values, [f"--{name}={text}"])

@@ -5,8 +5,8 @@ import os
 import pty
 import subprocess
 import sys
+import termios
 
-import pexpect
 import pytest
 import tiny
 from headrace.scripts import chat, flags
@@ -37,11 +37,11 @@ class Terminal:
         shell = ["sh", "-c", 'umask 0; exec "$@" <> "$TTY" 2>&0 > "$REPLIES"', "sh", *arguments]
         self.child = subprocess.Popen(shell, env=environment, stdin=theirs, start_new_session=True)
         self.process = fdpexpect.fdspawn(ours, encoding="utf-8", timeout=300)
-        self.wait_for_the_prompt()
-        os.close(theirs)
+        self.process.expect_exact("\x1b[?2004h")  # it asks for pastes to be marked
+        self.tty = theirs
 
     def wait_for_the_prompt(self):
-        self.process.expect_exact("\x1b[?2004h")  # it asks for pastes to be marked
+        self.process.expect_exact(">>>")
 
     def type(self, keys):
         """Returns the last message that the model got."""
@@ -52,18 +52,24 @@ class Terminal:
 
     def leave(self, keys):
         self.process.send(keys)
-        self.process.expect(pexpect.EOF)
-        assert self.child.wait() == 0
+        self.process.expect_exact("\x1b[?2004l")
+        assert self.child.wait(60) == 0
+        assert termios.tcgetattr(self.tty)[3] & termios.ECHO
+        os.close(self.tty)
         self.process.close()
 
 
 def test_on_a_terminal(checkpoint, tmp_path):
     terminal = Terminal(checkpoint("qwen3_5"), tmp_path)
+    terminal.process.send("\x1b[200~" + "x" * 5000 + "\x1b[201~\r")  # while it starts
+    terminal.process.expect("the prompt has 50")
+    terminal.wait_for_the_prompt()
     assert terminal.type("\x1b[200~/exit\r\r\ttwo é\x1b[201~\r") == "/exit\n\n\ttwo é"
-    assert terminal.type("not\r\tmarked\r") == "not\n\tmarked"
+    assert terminal.type("/not\r\n\tmarked\r") == "/not\n\tmarked"
     terminal.process.send("half a line")
     terminal.process.expect("line")
     terminal.process.send("\x03")
+    terminal.process.expect_exact("\x1b[?2004l")
     terminal.wait_for_the_prompt()
     terminal.process.send("/sett temperature 0.5\r")
     terminal.process.expect("'/sett' is not a command")
@@ -74,7 +80,7 @@ def test_on_a_terminal(checkpoint, tmp_path):
 
     assert (tmp_path / "headrace" / "history").stat().st_mode & 0o777 == 0o600
     terminal = Terminal(checkpoint("qwen3_5"), tmp_path)
-    terminal.process.expect(">>>")
+    terminal.wait_for_the_prompt()
     terminal.process.send(UP)
     terminal.process.expect("more")
     assert terminal.type("\r") == "one\nmore"
@@ -113,6 +119,11 @@ def test_set(talk):
     assert (said.count("error:"), "max_tokens=2" in said, "did you mean temperature" in said) == (5, True, True)
 
 
+def test_a_list_is_set_anew_each_time(talk):
+    talk("/set stop AA", "/set stop AAAA", "/set stop_token_ids x", "a", "/set stop default", "b")
+    assert talk.replies == ["", "AAAAAAAA"]
+
+
 def test_system_retry_and_clear(talk):
     sent, said = talk(
         "/retry", "a", "/system Be\nbrief.", "/retry", "/clear", "b", "/system default", "/retry", "/exit", "c"
@@ -124,9 +135,9 @@ def test_system_retry_and_clear(talk):
 
 def test_what_is_a_command(talk):
     texts = "/usr/bin/env is what?", "/* a comment */", " /help", "/exit\nnow"
-    sent, said = talk(*texts, "/help", "/nothing", "/clear all", "/save", "  ")
+    sent, said = talk(*texts, "/help", "/nothing", "/clear all", "/save", "/system=x y", "  ")
     assert [messages[-1] for messages in sent] == list(map(user, texts))
-    assert said.count("error:") == 3
+    assert said.count("error:") == 4
     assert all(f"\n{name} " in said for name in ("/help", "/set", "/system", "/file", "/retry", "/save", "/load"))
 
 
@@ -160,8 +171,8 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(talk, tmp_path):
     assert len(json.loads((tmp_path / "all").read_text())["messages"]) == 13
 
 
-def test_a_reply_that_is_stopped_changes_nothing(talk, monkeypatch):
-    reply, stops = chat.console.reply, iter([False, True, False, True, False])
+def test_a_reply_that_is_stopped_changes_nothing(talk, monkeypatch, tmp_path):
+    reply, stops = chat.console.reply, iter([False, True, False, True, False, True, False])
 
     def stopped_at_times(*args):
         if next(stops):
@@ -171,3 +182,5 @@ def test_a_reply_that_is_stopped_changes_nothing(talk, monkeypatch):
     monkeypatch.setattr(chat.console, "reply", stopped_at_times)
     sent, _ = talk("a", "b", "/retry", "/retry", "c")
     assert sent[1:] == [[user("a"), REPLY, user("b")], [user("a"), REPLY, user("b"), REPLY, user("c")]]
+    (tmp_path / "notes").write_text("n")
+    assert talk("/file notes", "a", "b")[0] == [[user("notes:\nn\n\nb")]]

@@ -18,7 +18,7 @@ import tiny
 from headrace.engine import RequestError, SamplingParams
 from headrace.engine.batch.options import BatchOptions
 from headrace.engine.common.options import SAMPLING_SETTINGS, EngineOptions
-from headrace.scripts import chat, console, flags
+from headrace.scripts import chat, console, flags, reading
 from headrace.scripts.main import main
 
 COMMAND = [sys.executable, "-m", "headrace.scripts.main"]
@@ -152,6 +152,12 @@ def test_piped_text_goes_before_the_prompt(run, model, command):
     arguments = [command, *model, "--max_tokens=1", "--output_format=json", "--prompt=Summarise"]
     assert "one\ntwo\n\nSummarise" in json.loads(run(*arguments, stdin=b"one\r\ntwo\r\n")[1])["prompt"]
     assert "one" not in json.loads(run(*arguments, "--nostdin", stdin=b"one")[1])["prompt"]
+
+
+def test_the_stdin_that_nohup_leaves_is_empty(monkeypatch):
+    with open(os.open(os.devnull, os.O_WRONLY)) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert reading.read_stdin() == ""
 
 
 def test_a_silent_stdin_is_left_behind_and_late_text_is_an_error(monkeypatch, caplog):
