@@ -13,7 +13,7 @@ _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 def read(path: str, known: Container[str]) -> list[str]:
     """As words of a command line. `known` has the names of the command's flags."""
     words = []
-    for line in map(str.strip, read_file(path).split("\n")):
+    for line in map(str.strip, re.split("[\r\n]", read_file(path))):
         if not line or line.startswith(("#", "//")):
             continue
         if not (found := _SPACED.fullmatch(line)):
