@@ -36,8 +36,10 @@ def read_file(path: str) -> str:
 
 
 def read_stdin() -> str:
+    if sys.stdin is None or not sys.stdin.readable():
+        return ""
     try:
-        return text_of(sys.stdin.buffer, "stdin") if sys.stdin else ""
+        return text_of(sys.stdin.buffer, "stdin")
     except OSError as error:
         if error.errno != errno.EBADF:  # nohup leaves one that can't be read
             raise

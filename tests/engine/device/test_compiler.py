@@ -21,16 +21,16 @@ def ahead(checkpoint):
 def test_a_job_that_drains_compiles_its_smaller_steps_in_the_background(
     ahead, checkpoint, monkeypatch, background_fails
 ):
-    lower, foreground = Compiler._lower, []
+    prepare, foreground = Compiler._prepare, []
 
     def noted(self, shape):
         if threading.current_thread() is threading.main_thread():
             foreground.append(shape)
         elif background_fails:
             raise MemoryError
-        return lower(self, shape)
+        return prepare(self, shape)
 
-    monkeypatch.setattr(Compiler, "_lower", noted)
+    monkeypatch.setattr(Compiler, "_prepare", noted)
     for index, (prompt, length) in enumerate(zip(tiny.prompts(3, 3, 3), (30, 20, 14), strict=True)):
         ahead.add_request(str(index), prompt, parity.params(length))
     outputs = ahead.step()

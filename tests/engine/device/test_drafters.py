@@ -14,6 +14,8 @@ from headrace.engine.common.options import SpeculativeConfig
 from headrace.engine.device import speculation
 from headrace.engine.device.drafters import ngram
 from headrace.engine.device.drafters.drafter import Drafter, Rows
+from headrace.engine.device.lowering import Lowering
+from headrace.model.backends.native import Native
 from headrace.model.cache import Cache
 from headrace.scripts.main import main
 from oracle import Oracle, round_to_int4
@@ -93,6 +95,8 @@ def picks(monkeypatch):
         return tokens
 
     monkeypatch.setattr(Drafter, "pick", noting)
+    monkeypatch.setattr(Lowering, "executable_place", lambda *_: None)  # a patched program can't be kept
+    monkeypatch.setattr(Native, "allocate", lambda _, shape, dtype: jnp.full(shape, np.nan, dtype))  # at its worst
     jax.clear_caches()
     yield seen
     jax.clear_caches()
@@ -184,7 +188,8 @@ def test_a_draft_model_with_its_own_settings(checkpoint):
     assert accepted < drafted / 10  # with the model's noise, nearly all would be
 
 
-def test_a_draft_model_does_no_work_at_length_0(checkpoint):
+def test_a_draft_model_does_no_work_at_length_0(checkpoint, monkeypatch):
+    monkeypatch.setattr(Native, "allocate", lambda _, shape, dtype: jnp.zeros(shape, dtype))
     folder = checkpoint("llama")
     llm = tiny.engine(
         folder, speculative_config={"model": folder, "num_speculative_tokens_per_batch_size": [[2, 9, 0]]}
