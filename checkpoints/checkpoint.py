@@ -7,7 +7,7 @@ from typing import Any
 from ..model.config import ModelConfig, families
 from ..model.config.settings import text_settings
 from ..model.errors import CheckpointError, brief
-from .files import ADAPTER_CONFIG, MANIFEST, Hub, Source, locate, read_json
+from .files import ADAPTER_CONFIG, MANIFEST, MODELOPT_CONFIG, Hub, Source, locate, missing
 from .overrides import overridden
 from .schemes import Scheme, parse_scheme
 from .stores import ORBAX_FOLDER, read_manifest
@@ -23,11 +23,15 @@ class Checkpoint:
     scheme: Scheme | None = None  # of its packed tensors
 
     @property
+    def family(self) -> str:
+        return str(self.settings["model_type"]).removesuffix("_text")
+
+    @property
     def embeds(self) -> bool:
         """Whether it is saved as an embedding model, which needs no head."""
         named = self.settings.get("architectures")
         bare = isinstance(named, list) and any(str(name).endswith("Model") for name in named)
-        return bare or (self.source is not None and (self.source.folder / "modules.json").exists())
+        return bare or (self.source is not None and self.source.has("modules.json"))
 
 
 def open_checkpoint(
@@ -36,24 +40,24 @@ def open_checkpoint(
     """`overrides` replace keys of config.json."""
     source = locate(model, revision, hub)
     path = source.folder / "config.json"
-    if (source.folder / ADAPTER_CONFIG).exists() and not path.exists():
+    if source.has(ADAPTER_CONFIG) and not source.has(path.name):
         raise CheckpointError(f"{model} is a LoRA adapter; load its base model with enable_lora, and use lora_request")
-    if native := (source.folder / MANIFEST).exists():
-        read_manifest(source.folder)  # a newer version is named before anything in it is found strange
+    if native := source.has(MANIFEST):
+        read_manifest(source)  # a newer version is named before anything in it is found strange
     elif (source.folder / ORBAX_FOLDER).is_dir() and not any(source.folder.glob("*.safetensors")):
         raise CheckpointError(
             f"{source.folder / MANIFEST} is missing, so the save or the copy was cut short; repeat it"
         )
-    raw = overridden(read_json(path, required=True), overrides or {})
-    quantization = text_settings(raw).get("quantization_config")
-    if not quantization and (older := read_json(source.folder / "quantize_config.json")):
-        quantization = {"quant_method": "gptq"} | older
+    if not source.has(path.name):
+        raise missing(path)
+    raw = overridden(source.json(path.name), overrides or {})
+    quantization = text_settings(raw).get("quantization_config") or _older_quantization(source)
     try:
         config = families.parse_config(raw)
         scheme = Scheme("native") if native else parse_scheme(quantization)
     except CheckpointError as error:
         raise CheckpointError(f"{path}: {error}") from None
-    generation = read_json(source.folder / "generation_config.json")
+    generation = source.json("generation_config.json")
 
     end_ids: set[int] = set()
     for settings in (raw, text_settings(raw), generation):
@@ -63,6 +67,15 @@ def open_checkpoint(
             raise CheckpointError(f"{source.folder}: eos_token_id={brief(named)} must be an id or a list of ids")
         end_ids.update(i for i in ids if 0 <= i < config.vocab_size)
     return Checkpoint(source, config, generation, frozenset(end_ids), raw, scheme)
+
+
+def _older_quantization(source: Source) -> dict[str, Any] | None:
+    """AutoGPTQ and ModelOpt once kept their settings in files of their own."""
+    if gptq := source.json("quantize_config.json"):
+        return {"quant_method": "gptq"} | gptq
+    if modelopt := source.json(MODELOPT_CONFIG):
+        return modelopt | {"quant_method": "modelopt"}
+    return None
 
 
 def reference_shape() -> Checkpoint:

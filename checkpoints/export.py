@@ -45,15 +45,13 @@ def write(
     shards = _Shards(folder)
     modules: dict[str, Packing | None] = {}  # every one with a matrix
     dtypes = set()
-    for name, tensor in _fused(
-        _as_floats(tensors) if config.experts else tensors, config, family.removesuffix("_text")
-    ):
+    for name, tensor in _fused(_readable(tensors, config), config, family.removesuffix("_text")):
         stored = stored_name(name, family, multimodal)
         if name == HEAD:  # a tied one that has been rounded
             settings = settings | {"tie_word_embeddings": False}
         if isinstance(tensor, Rounded):
             group = tensor.q.shape[1] // tensor.scales.shape[1]
-            modules[stored.removesuffix(".weight")] = Packing(group, None if tensor.order is None else "group")
+            modules[stored.removesuffix(".weight")] = Packing(group, None)
             tensor = tensor._replace(scales=narrowed(tensor.scales))
             dtypes.add(tensor.scales.dtype.name)
             shards.add(packed.encode_compressed(stored.removesuffix(".weight"), tensor))
@@ -77,13 +75,14 @@ def write(
     return settings
 
 
-def _as_floats(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """From compressed-tensors, transformers reads neither experts with zero points nor separate dense ones."""
+def _readable(tensors: Iterable[tuple[str, Tensor]], config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+    """From compressed-tensors, transformers reads no `desc_act`, no experts with zero points and no dense ones."""
     warned = False
     for name, tensor in tensors:
-        if isinstance(tensor, Rounded):
+        if isinstance(tensor, Rounded) and (config.experts or tensor.order is not None):
             if not warned:
-                log.warning("An int4 mixture is saved as floats, for transformers. The native format keeps it packed")
+                kind = "An int4 mixture" if config.experts else "A matrix with desc_act"
+                log.warning("%s is saved as floats, for transformers. The native format keeps it packed", kind)
             warned = True
             tensor = _unpacked(tensor)
         yield name, tensor
@@ -115,13 +114,13 @@ def _joined(parts: list[Any], spec: Spec) -> Tensor:
     first = parts[0]
     if all(isinstance(part, Rounded) and _packed_alike(part, first) for part in parts):
         q, scales, zeros = (np.concatenate([part[i] for part in parts]) for i in range(3))
-        return Rounded(q, scales, zeros, first.order)
+        return Rounded(q, scales, zeros, None)
     dense = [_unpacked(part) if isinstance(part, Rounded) else part for part in parts]
     return np.concatenate(dense).reshape(spec.fused[1])
 
 
 def _packed_alike(a: Rounded, b: Rounded) -> bool:
-    return a.scales.shape[1] == b.scales.shape[1] and np.array_equal(a.order, b.order)
+    return a.scales.shape[1] == b.scales.shape[1]
 
 
 def _unpacked(weight: Rounded) -> np.ndarray:
@@ -135,7 +134,7 @@ def _quantization_config(modules: Mapping[str, Packing | None]) -> dict[str, Any
     for number, (packing, _) in enumerate(collections.Counter(filter(None, modules.values())).most_common()):
         weights = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": packing.group}
         own = patterns[packing] if number else ["Linear", *(each for each in patterns[packing] if "lm_head" in each)]
-        groups[f"group_{number}"] = {"targets": own, "weights": weights | {"actorder": packing.order}}
+        groups[f"group_{number}"] = {"targets": own, "weights": weights}
     return {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",

@@ -9,16 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from .files import MANIFEST, MORE_TEMPLATES, SMALL_FILES, Source
-from .stores import shards
+from .files import EMBEDDING_FILES, MANIFEST, MORE_TEMPLATES, SMALL_FILES, Source
 
 
-def fingerprint(source: Source, *, weights: bool) -> str:
-    """A hash of the config and tokenizer files and, if asked, of every byte of the weights."""
-    paths = [source.folder / name for name in SMALL_FILES if (source.folder / name).exists()]
-    paths += source.folder.glob(MORE_TEMPLATES)
-    weights = weights and not (source.folder / MANIFEST).exists()  # a manifest has each tensor's checksum
-    hashes = [f"{path.name} {_sha256(path)}" for path in paths + (shards(source) if weights else [])]
+def fingerprint(source: Source, weights: Iterable[Path] = ()) -> str:
+    """A hash of the config and tokenizer files as they were opened, and of every byte of the `weights`."""
+    small = source.small_files(*SMALL_FILES, MORE_TEMPLATES)
+    hashes = [f"{Path(name).name} {hashlib.sha256(data).hexdigest()}" for name, data in small.items()]
+    if not source.has(MANIFEST):  # a manifest has each tensor's checksum
+        hashes += [f"{path.name} {_sha256(path)}" for path in weights]
+    return _joined(hashes)
+
+
+def embedding_fingerprint(source: Source) -> str | None:
+    """The same for the files of sentence-transformers, if there are any."""
+    files = source.small_files(*EMBEDDING_FILES)
+    return _joined(f"{name} {hashlib.sha256(data).hexdigest()}" for name, data in files.items()) if files else None
+
+
+def _joined(hashes: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(sorted(hashes)).encode()).hexdigest()[:32]
 
 

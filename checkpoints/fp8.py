@@ -1,20 +1,17 @@
 """Decodes the matrices of an FP8 release: 8-bit floats, times one scale for each block, row or whole matrix."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from ..model.errors import CheckpointError
-from .stores import FLOATS, Entry
+from .stores import FLOATS, Entry, Read
 
 DTYPES = ("F8_E4M3", "F8_E5M2")
 SCALES = ("_scale_inv", "_scale")  # after the matrix's name. Both multiply
 # For engines that round activations or the cache to 8 bits, which this one doesn't.
 OTHER_SCALES = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale", ".q_scale")
 _EXPONENTS = ("U8", "F8_E8M0")  # a byte means 2^(byte - 127)
-
-Read = Callable[[Entry, int | None], np.ndarray]  # a tensor, or one index of its first axis
 
 
 class Fp8Module:

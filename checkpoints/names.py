@@ -37,7 +37,7 @@ _STORED = {
     "gemma4": ((r"\.mlp\.experts\.", ".experts."), (r"\.mlp\.gate\.", ".router.proj.")),
 }
 # The towers for images and sound, and the draft head. They aren't loaded, and whatever is saved keeps them.
-_SPARE = re.compile(r"(visual|mtp|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\.")
+_SPARE = re.compile(r"(visual|mtp|(vision|audio)_tower|multi_modal_projector|vision_embedder|embed_(vision|audio))\.")
 _ROPE_TABLE = re.compile(r"layers\.\d+\.self_attn\.rotary_emb\.inv_freq$")  # of old Llama saves
 _KEYS_OR_VALUES = re.compile(r"layers\.(\d{1,4})\.self_attn\.[kv]_(proj|norm)\.")
 

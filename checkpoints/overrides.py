@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..model.config.settings import ROPE_NUMBERS
 from ..model.errors import CheckpointError, brief
 
 _ROPE_MAPPINGS = "rope_scaling", "rope_parameters"  # the older spelling and the newer. If both are set, the first wins
-_ROPE_NUMBERS = "rope_theta", "partial_rotary_factor"  # beside the older, and inside the newer
 
 
 def overridden(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def overridden(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, A
 
 def _changed(settings: dict[str, Any], changes: dict[str, Any], family: str) -> dict[str, Any]:
     """RoPE's settings go into the spelling that the config has, whichever they come in."""
-    if not changes.keys() & {*_ROPE_MAPPINGS, *_ROPE_NUMBERS}:
+    if not changes.keys() & {*_ROPE_MAPPINGS, *ROPE_NUMBERS}:
         return settings | changes
     if family.startswith("gemma"):
         raise CheckpointError(
@@ -34,11 +34,13 @@ def _changed(settings: dict[str, Any], changes: dict[str, Any], family: str) -> 
         )
     key = next((key for key in _ROPE_MAPPINGS if settings.get(key)), "rope_scaling")
     rope = settings.get(key) or {}
+    if key == "rope_scaling" and isinstance(newer := settings.get("rope_parameters"), dict):  # which is dropped below
+        settings = {name: newer[name] for name in ROPE_NUMBERS if name in newer} | settings
     for given in (changes[name] or {"rope_type": "default"} for name in _ROPE_MAPPINGS if name in changes):
         if not isinstance(given, Mapping) or not isinstance(rope, dict):
             raise CheckpointError(f"rope_scaling and rope_parameters must be mappings, not {brief(given)}")
         if given.keys() & {"rope_type", "type"}:  # another kind of scaling has none of the old one's settings
-            rope = {name: rope[name] for name in _ROPE_NUMBERS if name in rope}
+            rope = {name: rope[name] for name in ROPE_NUMBERS if name in rope}
         rope = rope | dict(given)
-    numbers = {name: changes[name] for name in _ROPE_NUMBERS if name in changes and name in rope}
+    numbers = {name: changes[name] for name in ROPE_NUMBERS if name in changes and name in rope}
     return settings | changes | dict.fromkeys(_ROPE_MAPPINGS) | {key: rope | numbers or None}

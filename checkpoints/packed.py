@@ -1,7 +1,8 @@
 """Decodes one packed module of a 4-bit checkpoint. Every layout means weight = (q - zero) * scale."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from ..model.errors import CheckpointError
 from ..model.weights.formats import Packing
 from ..model.weights.int4 import GROUP_SIZES, Rounded
 from .schemes import Scheme
-from .stores import FLOATS, Entry
+from .stores import FLOATS, Entry, Read
 
 
 class Suffixes(NamedTuple):
@@ -35,15 +36,14 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight 
 
 
 class PackedModule:
-    """Its tensors' shapes have been checked. It can be held in our layout with no change to any 4-bit value."""
+    """A matrix, or a stack with one for each expert. It can be held in our layout with no change to any 4-bit value."""
 
-    def __init__(
-        self, scheme: Scheme, entries: Mapping[str, Entry], shape: tuple[int, ...], read: Callable[[Entry], np.ndarray]
-    ) -> None:
-        """`entries` is by suffix, and `shape` is the dense matrix's."""
+    def __init__(self, scheme: Scheme, entries: Mapping[str, Entry], shape: tuple[int, ...], read: Read) -> None:
+        """`entries` is by suffix, and `shape` is the dense tensor's."""
         self._scheme = scheme
         self._entries = entries
-        self._shape = shape
+        self._stack = shape[:-2]
+        self._shape = shape[-2:]
         self._read_entry = read
         self._names = names = SUFFIXES[scheme.layout]
         some = next(iter(entries.values()))
@@ -57,26 +57,41 @@ class PackedModule:
         for suffix in needed:
             if suffix not in entries:
                 raise CheckpointError(f"{self._where} lacks its tensor {suffix}; download the checkpoint again")
+        if self._stack and names.order in entries:
+            raise CheckpointError(f"{self._where} has experts with {names.order}, which is not implemented")
         groups = self._count_groups()
-        if shape[1] % groups:
-            raise CheckpointError(
-                f"{self._where} has {groups} groups for {shape[1]} inputs; uneven groups are not implemented"
-            )
-        self._group = shape[1] // groups
+        self._group = self._group_size(groups)
         self._check_shapes(groups)
         order = self._order()
-        size = next((size for size in GROUP_SIZES if self._group % size == 0), None)
+        common = math.gcd(self._group, shape[-1])  # the last group may be shorter
+        size = next((size for size in GROUP_SIZES if common % size == 0), None)
         if size is None:
-            raise CheckpointError(f"{self._where} has groups of {self._group}; only multiples of 32 are implemented")
+            raise CheckpointError(
+                f"{self._where} has groups of {self._group} over {shape[-1]} inputs; "
+                "only multiples of 32 are implemented"
+            )
         self.packing = Packing(size, None if order is None else hashlib.sha256(order.tobytes()).hexdigest())
 
     def _count_groups(self) -> int:
         """Along the inputs, as the scales have them. Scales of the wrong rank fail the check of shapes."""
-        shape = self._entries[self._names.scales].shape
+        shape = self._entries[self._names.scales].shape[len(self._stack) :]
         if len(shape) != 2:
             return 1
         axis = 0 if self._scheme.layout in ("awq", "gptq") else 1
         return max(shape[axis], 1)
+
+    def _group_size(self, groups: int) -> int:
+        """Shapes alone can't tell two groups of 96 from one of 128 and one of 64."""
+        inputs = self._shape[1]
+        stated = [size for size in self._scheme.group_sizes if math.ceil(inputs / size) == groups > 1]
+        if len(stated) == 1:
+            return stated[0]
+        if stated or inputs % groups:
+            raise CheckpointError(
+                f"{self._where} has {groups} groups for {inputs} inputs, and quantization_config doesn't show how "
+                "large they are; check its group_size"
+            )
+        return inputs // groups
 
     def _check_shapes(self, groups: int) -> None:
         outputs, inputs = self._shape
@@ -92,11 +107,11 @@ class PackedModule:
         words = ("U8",) if layout == "native" else ("I32",)
         names = self._names
         for suffix, shape, dtypes in (
-            (names.values, values, words),
-            (names.scales, scales, FLOATS),
-            (names.zeros, zeros, words),
+            (names.values, (*self._stack, *values), words),
+            (names.scales, (*self._stack, *scales), FLOATS),
+            (names.zeros, (*self._stack, *zeros), words),
             (names.order, (inputs,), ("I32", "I64")),
-            (names.shape, (2,), ("I32", "I64")),
+            ("" if self._stack else names.shape, (2,), ("I32", "I64")),
         ):
             entry = self._entries.get(suffix)
             if entry and (entry.shape != shape or entry.dtype not in dtypes):
@@ -106,8 +121,8 @@ class PackedModule:
                     "other widths and layouts are not implemented"
                 )
 
-    def _read(self, suffix: str) -> np.ndarray:
-        return self._read_entry(self._entries[suffix])
+    def _read(self, suffix: str, expert: int | None = None) -> np.ndarray:
+        return self._read_entry(self._entries[suffix], expert)
 
     def _order(self) -> np.ndarray | None:
         """The inputs, group by group. None if that is their own order."""
@@ -121,17 +136,17 @@ class PackedModule:
         order = (stored if native else np.argsort(stored, kind="stable")).astype(np.int32)
         return None if np.array_equal(order, plain) else order
 
-    def decode(self) -> Rounded:
+    def decode(self, expert: int | None = None) -> Rounded:
         outputs, inputs = self._shape
         names = self._names
         layout = self._scheme.layout
-        values = self._read(names.values)
-        scales = self._read(names.scales)
+        values = self._read(names.values, expert)
+        scales = self._read(names.scales, expert)
         order = self._order()
         if names.zeros in self._entries:
-            zeros = self._read(names.zeros)
+            zeros = self._read(names.zeros, expert)
         else:  # symmetric: every zero point is 8
-            zeros = np.full((-(-outputs // 8), inputs // self._group), 0x88888888, np.uint32)
+            zeros = np.full((-(-outputs // 8), scales.shape[1]), 0x88888888, np.uint32)
         if self._scheme.zeros_minus_one:
             zeros = zeros.view(np.uint32) + np.uint32(0x11111111)  # to the whole word: some writers borrow across it
         if layout == "awq":
@@ -151,7 +166,8 @@ class PackedModule:
             raise CheckpointError(f"{self._where} has a scale or zero point out of range; download it again")
         q = q[:outputs, :inputs] if order is None or layout == "native" else q[:outputs, order]
         times = self._group // self.packing.group
-        return Rounded(q, scales.repeat(times, axis=1), zeros[:outputs].repeat(times, axis=1), order)
+        stored_group = np.arange(inputs // self.packing.group) // times  # of each of ours
+        return Rounded(q, scales.take(stored_group, axis=1), zeros[:outputs].take(stored_group, axis=1), order)
 
 
 def _nibbles(words: np.ndarray) -> np.ndarray:
@@ -174,14 +190,10 @@ def encode(module: str, weight: Rounded) -> dict[str, np.ndarray]:
 
 
 def encode_compressed(module: str, weight: Rounded) -> dict[str, np.ndarray]:
-    """The same for compressed-tensors' `pack-quantized`."""
+    """The same for compressed-tensors' `pack-quantized`, which has no place for an `order`."""
     names = SUFFIXES["compressed-tensors"]
     q = np.asarray(weight.q, np.uint8)
     arrays = {names.scales: np.asarray(weight.scales), names.shape: np.array(q.shape, np.int64)}
-    if weight.order is not None:
-        columns = np.argsort(weight.order)
-        q = q[:, columns]
-        arrays[names.order] = (columns // (q.shape[1] // weight.scales.shape[1])).astype(np.int32)
     arrays[names.values] = _words(q)
     arrays[names.zeros] = _words(np.asarray(weight.zeros, np.uint8).T).T
     return {f"{module}.{suffix}": array for suffix, array in arrays.items()}

@@ -89,8 +89,8 @@ def save(
                 _write_native(staged, tensors)
             else:
                 settings = export.write(staged, tensors, config, settings)
-            for name, content in (("config.json", settings), ("generation_config.json", origin.generation)):
-                (staged / name).write_text(json.dumps(content, indent=2))
+            (staged / "config.json").write_text(json.dumps(settings, indent=2))
+            _copy(origin.source, ["generation_config.json"], staged)
             _copy(tokenizer, TOKENIZER_FILES if chat_template else (*TOKENIZER_FILES, MORE_TEMPLATES), staged)
             if chat_template:
                 (staged / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
@@ -115,10 +115,9 @@ def _write_native(folder: Path, tensors: Named) -> None:
 def _copy(source: Source | None, patterns: Iterable[str], target: Path) -> None:
     if source is None:
         return
-    for path in (path for pattern in patterns for path in source.folder.glob(pattern)):
-        copy = target / path.relative_to(source.folder)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+    for name, data in source.small_files(*patterns).items():
+        (target / name).parent.mkdir(exist_ok=True)
+        (target / name).write_bytes(data)
 
 
 def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:

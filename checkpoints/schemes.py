@@ -1,8 +1,8 @@
 """Reads a checkpoint's `quantization_config`: the layout of its 4-bit or FP8 tensors, or why it is refused."""
 
 import fnmatch
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ..model.errors import CheckpointError, brief
@@ -22,6 +22,7 @@ class Scheme:
     reordered: bool = False  # every packed module must come with its inputs' groups
     symmetric: tuple[tuple[str, bool], ...] = ()  # for compressed-tensors: by target, whether zero points may be absent
     block: tuple[int, int] | None = None  # for FP8: the rows and columns that share a scale, if those are blocks
+    group_sizes: tuple[int, ...] = ()  # all that the config states
 
     def needs_zeros(self, module: str) -> bool:
         """A checkpoint's patterns are not run. Where they could decide, zero points are required."""
@@ -42,15 +43,23 @@ def parse_scheme(settings: Any) -> Scheme | None:
         return None
     if not isinstance(settings, Mapping):
         raise CheckpointError(f"quantization_config must be a JSON object, not {brief(settings)}")
-    method = str(settings.get("quant_method")).lower().replace("_", "-")
+    named = settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else None)
+    method = str(named).lower().replace("_", "-")
     if method not in _PARSERS:
-        raise CheckpointError(
-            f"checkpoints quantised with {brief(settings.get('quant_method'))} are not implemented; {_FIX}"
-        )
+        raise CheckpointError(f"checkpoints quantised with {brief(named)} are not implemented; {_FIX}")
     try:
-        return _PARSERS[method](settings)
+        return replace(_PARSERS[method](settings), group_sizes=tuple(sorted(set(_group_sizes(settings)))))
     except (AttributeError, KeyError, TypeError):
         raise CheckpointError(f"the quantization_config of this {method} checkpoint is misshapen; repair it") from None
+
+
+def _group_sizes(settings: Mapping[str, Any]) -> Iterator[int]:
+    """With those of the modules that have settings of their own."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _group_sizes(value)
+        elif key in ("group_size", "q_group_size") and type(value) is int and value > 0:
+            yield value
 
 
 def _require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
@@ -101,6 +110,11 @@ def _fp8(settings: Mapping[str, Any]) -> Scheme:
     return Scheme("fp8", block=_block(settings.get("weight_block_size")))
 
 
+def _modelopt(settings: Mapping[str, Any]) -> Scheme:
+    _require(settings.get("quantization") or settings, quant_algo=("fp8", "fp8_per_channel_per_token"))
+    return Scheme("fp8")
+
+
 def _block(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
@@ -143,4 +157,5 @@ _PARSERS = {
     "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "modelopt": _modelopt,
 }

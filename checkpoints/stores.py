@@ -4,12 +4,14 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import re
 import time
+import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,10 +19,11 @@ import pydantic
 import safetensors
 
 from ..model.errors import CheckpointError, brief, explain
-from .files import MANIFEST, Source, read_json
+from .files import MANIFEST, Source
 
 FORMAT_VERSION = 1
 ORBAX_FOLDER = "orbax"
+WHOLE_FILE = "model.safetensors"
 _CLOCK_STEP = 0.05  # seconds: more than a tick of the clock that stamps files
 FLOATS = ("BF16", "F16", "F32", "F64")
 _DTYPES: dict[str, Any] = {"BF16": jnp.bfloat16, "F16": "f2", "F32": "f4", "F64": "f8", "U8": "u1", "I32": "i4"}
@@ -35,6 +38,9 @@ class Entry(NamedTuple):
     dtype: str  # as safetensors spells it
 
 
+Read = Callable[[Entry, int | None], np.ndarray]  # a tensor, or one index of its first axis
+
+
 class SafetensorsStore:
     """The library checks each file. It can't give NumPy an FP8 tensor, so values are read by the header's offsets."""
 
@@ -42,32 +48,41 @@ class SafetensorsStore:
         self.entries = []
         self._starts: dict[Entry, int] = {}
         self._versions: dict[Path, tuple[int, int]] = {}
+        self._held: dict[Path, int] = {}  # descriptors
         for path in paths:
             with _explained(path), safetensors.safe_open(path, "numpy", backend="pread"), path.open("rb") as file:
                 length = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(length))
-                self._versions[path] = _version(path)
+                self._versions[path] = _version(file)
             header.pop("__metadata__", None)
             for name, fields in sorted(header.items()):
                 entry = Entry(path, name, tuple(fields["shape"]), fields["dtype"])
                 self.entries.append(entry)
                 self._starts[entry] = 8 + length + fields["data_offsets"][0]
 
+    def hold(self, entries: Iterable[Entry]) -> None:
+        """Keeps their files open, so that they can be read after they are deleted or replaced."""
+        for path in {entry.path for entry in entries} - self._held.keys():
+            with _explained(path):
+                self._held[path] = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._held[path])
+
     def read(self, entry: Entry, index: int | None = None) -> np.ndarray:
         """The whole tensor, or one index of its first axis. Pages of a mapped file would count as a second copy."""
         if entry.dtype not in _DTYPES:
             raise CheckpointError(f"tensor {entry.name} of {entry.path} is {entry.dtype}, which is not implemented")
         array = np.empty(entry.shape if index is None else entry.shape[1:], _DTYPES[entry.dtype])
-        with _explained(entry.path), entry.path.open("rb") as file:
+        held = self._held.get(entry.path)
+        with _explained(entry.path), open(held or entry.path, "rb", closefd=not held) as file:
             file.seek(self._starts[entry] + (index or 0) * array.nbytes)
             whole = file.readinto(array.reshape(-1).view(np.uint8).data) == array.nbytes
-            if not whole or _version(entry.path) != self._versions[entry.path]:
+            if not whole or _version(file) != self._versions[entry.path]:
                 raise CheckpointError(f"{entry.path} has changed since it was opened; load the model again")
         return array
 
 
-def _version(path: Path) -> tuple[int, int]:
-    status = path.stat()
+def _version(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
 
 
@@ -88,15 +103,20 @@ def stamp(paths: Iterable[Path]) -> list[tuple[str, int, int, int, int]] | None:
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found]
 
 
+def weight_files(source: Source) -> list[Path]:
+    return [source.folder / MANIFEST, source.folder / ORBAX_FOLDER] if source.has(MANIFEST) else shards(source)
+
+
 def shards(source: Source) -> list[Path]:
-    """As in transformers, one whole file comes before an index, as saving over a sharded model can leave both.
+    """One whole file comes before an index that doesn't name it, as saving over a sharded model can leave both.
 
     Folders hold other weights too, so there is no guessing from file names.
     """
+    names = [WHOLE_FILE]
     index_path = source.folder / "model.safetensors.index.json"
-    names = ["model.safetensors"]
-    if index_path.exists() and not source.offers(names[0]):
-        weight_map = read_json(index_path).get("weight_map")
+    weight_map = source.json(index_path.name).get("weight_map")
+    names_it = isinstance(weight_map, dict) and WHOLE_FILE in weight_map.values()
+    if source.has(index_path.name) and (names_it or not source.offers(WHOLE_FILE)):
         if not isinstance(weight_map, dict) or not weight_map:
             raise CheckpointError(f"{index_path} has no weight_map; download it again")
         for name in weight_map.values():
@@ -127,9 +147,9 @@ class _Listed(pydantic.BaseModel):
     crc32: int
 
 
-def read_manifest(folder: Path) -> dict[str, _Listed]:
-    path = folder / MANIFEST
-    manifest = read_json(path, required=True)
+def read_manifest(source: Source) -> dict[str, _Listed]:
+    path = source.folder / MANIFEST
+    manifest = source.json(MANIFEST)
     if (version := manifest.get("format_version")) != FORMAT_VERSION:
         fix = (
             "upgrade headrace to open it" if isinstance(version, int) and version > FORMAT_VERSION else "it is damaged"
@@ -158,7 +178,7 @@ class OrbaxStore:
     """The manifest lists each tensor with a checksum, since Orbax would not notice a changed byte."""
 
     def __init__(self, source: Source) -> None:
-        self._listed = read_manifest(source.folder)
+        self._listed = read_manifest(source)
         self._path = (source.folder / ORBAX_FOLDER).absolute()
         source.fetch([f"{ORBAX_FOLDER}/*"])
         if not self._path.is_dir():

@@ -19,12 +19,11 @@ from ..model.weights.int4 import Rounded
 from ..model.weights.specs import EMBEDDING, HEAD, Spec, describe_draft_head, specs
 from . import fp8
 from .checkpoint import Checkpoint
-from .files import MANIFEST
 from .fp8 import Fp8Module
 from .names import is_spare, is_unused, own_name
 from .packed import SUFFIXES, PackedModule, to_dense
 from .schemes import Scheme
-from .stores import FLOATS, ORBAX_FOLDER, Entry, OrbaxStore, SafetensorsStore, shards, stamp
+from .stores import FLOATS, Entry, OrbaxStore, SafetensorsStore, stamp, weight_files
 
 _FIX = "check that config.json and the weights belong together, and that every shard is there"
 
@@ -48,11 +47,11 @@ class Tensors:
         assert source is not None
         self._folder = source.folder
         native = scheme and scheme.layout == "native"
-        self._files = [source.folder / MANIFEST, source.folder / ORBAX_FOLDER] if native else shards(source)
-        self._store = OrbaxStore(source) if native else SafetensorsStore(self._files)
-        self._stamp = stamp(self._files)
+        self.files = weight_files(source)
+        self._store = OrbaxStore(source) if native else SafetensorsStore(self.files)
+        self.stamp = stamp(self.files)
         self._scheme = scheme
-        self.label = source.repository or source.folder.absolute().name
+        self.label = source.repository or source.folder.name
         entries = self._by_name()
         self._used = [entry for name, entry in entries.items() if not is_unused(name, config)]
         self._fp8 = self._take_fp8(entries, scheme) if scheme and scheme.layout == "fp8" else {}
@@ -87,8 +86,8 @@ class Tensors:
 
     def identity(self) -> object | None:
         """Equal only for the same values. None if the files may have changed since they were opened."""
-        unchanged = self._stamp is not None and stamp(self._files) == self._stamp
-        return (self._stamp, self._scheme) if unchanged else None
+        unchanged = self.stamp is not None and stamp(self.files) == self.stamp
+        return (self.stamp, self._scheme) if unchanged else None
 
     @property
     def size_in_bytes(self) -> int:
@@ -107,6 +106,11 @@ class Tensors:
             whole = self._read_stored(part.fused, part.expert)
             return whole.select(operator.itemgetter(part.rows)) if isinstance(whole, Rounded) else whole[part.rows]
         return self._read_stored(EMBEDDING if name == HEAD and not self._has(HEAD) else name)
+
+    def hold_spare(self) -> None:
+        """So that `spare` outlasts the folder. A native checkpoint's files can't be held."""
+        if isinstance(self._store, SafetensorsStore):
+            self._store.hold(entry for entry in self._store.entries if is_spare(own_name(entry.name)))
 
     def spare(self) -> Iterator[tuple[str, np.ndarray]]:
         """The tensors that the text model doesn't use, and that whatever is saved keeps."""
@@ -137,7 +141,7 @@ class Tensors:
 
     def _read_stored(self, name: str, index: int | None = None) -> np.ndarray | Rounded:
         if name in self._packed:
-            return self._packed[name].decode()
+            return self._packed[name].decode(index)
         if name in self._fp8:
             return self._fp8[name].decode(index)
         return self._store.read(self._entries[name], index)
@@ -181,9 +185,14 @@ class Tensors:
         modules = {}
         entries = self._entries
         for name, shape in (tensor for spec in possible for tensor in (*spec.tensors, spec.fused) if tensor):
-            if len(shape) != 2 or name in entries:
+            if name in entries:
                 continue
-            names = {suffix: name.removesuffix("weight") + suffix for suffix in SUFFIXES[scheme.layout] if suffix}
+            if len(shape) == 2:
+                names = {suffix: name.removesuffix("weight") + suffix for suffix in SUFFIXES[scheme.layout] if suffix}
+            elif len(shape) == 3 and scheme.layout == "compressed-tensors":  # `gate_up_proj_packed` has every expert's
+                names = {suffix: name + suffix.removeprefix("weight") for suffix in SUFFIXES[scheme.layout]}
+            else:
+                continue
             if own := {suffix: entries.pop(full) for suffix, full in names.items() if full in entries}:
                 modules[name] = PackedModule(scheme, own, shape, self._store.read)
         return modules

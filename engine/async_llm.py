@@ -7,12 +7,13 @@ import os
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ..model.errors import HeadraceError, OptionError, RequestError, brief
 from .common.inputs import EngineArgs
 from .common.options import PoolingParams, SamplingParams
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Stats
+from .common.porting import no_attribute
 from .common.steering import Steering
 from .core import calls, embedding
 from .core.calls import Lora, LoraArgument
@@ -51,6 +52,11 @@ class AsyncLLM:
         self._worker = Worker(self._engine, recovers=True)
         self._channels: dict[str, Channel] = {}  # by request id
         self._stop = weakref.finalize(self, self._worker.stop)  # its thread would keep the engine for good
+
+    if not TYPE_CHECKING:  # where it would hide misspelt names
+
+        def __getattr__(self, name: str) -> None:
+            raise no_attribute(self, name)
 
     def __repr__(self) -> str:
         return f"Async{self._llm!r}"

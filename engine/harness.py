@@ -8,7 +8,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-from ..model.errors import HeadraceError, OptionError, RequestError
+from ..model.errors import HeadraceError, OptionError, RequestError, brief
 from .common.options import SamplingParams
 from .core.calls import Lora
 from .llm import LLM, engine_of
@@ -32,6 +32,7 @@ class HeadraceLM(TemplateLM):
         *,
         max_length: int | None = None,
         max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
         enable_thinking: bool | None = None,
         lora_request: Lora = None,
         batch_size: Any = None,
@@ -54,6 +55,9 @@ class HeadraceLM(TemplateLM):
         if self._frontend.adapters.find(lora_request) is None and options.get("lora_modules"):
             raise OptionError("lora_modules alone would score the base model; name the adapter in lora_request")
         self._tokenizer = self._frontend.tokenizer
+        if not isinstance(add_bos_token, bool | None):
+            raise OptionError(f"add_bos_token must be true or false, not {brief(add_bos_token)}")
+        self._add_bos_token = add_bos_token
 
     @property
     def eot_token_id(self) -> int:
@@ -83,10 +87,13 @@ class HeadraceLM(TemplateLM):
         )
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:  # a chat template may have written the start token itself
-            start = self._tokenizer.bos_token_id
-            add_special_tokens = start is None or not string.startswith(self._tokenizer.decode([start]))
-        return self._tokenizer.encode(string, add_special_tokens)
+        start = self._tokenizer.bos_token_id
+        if add_special_tokens is None:
+            add_special_tokens = self._add_bos_token is not False
+        tokens = self._tokenizer.encode(string, add_special_tokens)
+        if add_special_tokens and self._add_bos_token and start is not None and tokens[:1] != [start]:
+            return [start, *tokens]
+        return tokens
 
     def _loglikelihood_tokens(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         results = []

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ..model.weights.params import Params
 from .common.inputs import EngineArgs
 from .common.options import EngineOptions, PoolingParams, SamplingParams
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Score, Stats
+from .common.porting import no_attribute
 from .common.progress import Progress, show_logs
 from .common.steering import Steering
 from .core import calls, embedding, scoring
@@ -55,6 +56,11 @@ class LLM:
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**vars(engine_args))
+
+    if not TYPE_CHECKING:  # where it would hide misspelt names
+
+        def __getattr__(self, name: str) -> None:
+            raise no_attribute(self, name)
 
     def __repr__(self) -> str:
         engine = self._engine
@@ -260,12 +266,19 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, format: Format = "native") -> None:
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        format: Format = "native",
+        text_only: bool = False,
+    ) -> None:
         """Writes the weights as they are now, with the config and tokenizer, as a folder that `LLM` opens.
 
-        With `format="safetensors"`, transformers and vLLM open it too.
+        With `format="safetensors"`, transformers and vLLM open it too. `text_only` leaves out any tower or draft head.
         """
-        self._engine.save(folder, overwrite, format)
+        self._engine.save(folder, overwrite, format, text_only)
 
     def stats(self) -> Stats:
         return self._engine.stats()

@@ -8,6 +8,7 @@ from absl import flags as absl_flags
 
 from ..engine import OptionError, SamplingParams
 from ..engine.batch.cluster import RayJob
+from ..engine.batch.identity import is_legacy
 from ..engine.batch.job import Job
 from ..engine.batch.options import BatchOptions, ClusterOptions
 from ..engine.common.options import EngineOptions
@@ -38,7 +39,8 @@ def run(values: flags.Values) -> int:
     params = SamplingParams(**flags.sampling_settings(values))
     engine = EngineOptions(**flags.engine_options(values))
     cluster = ClusterOptions(**flags.given(values, ClusterOptions))
-    settings = Frontend(flags.model_name(values), engine), values.input, params, options
+    frontend = Frontend(flags.model_name(values), engine, legacy=is_legacy(values.output, options))
+    settings = frontend, values.input, params, options
     job = RayJob(*settings, cluster) if cluster.ray_address else Job(*settings)
     summary = job.summary
     if values.check:

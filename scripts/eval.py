@@ -26,6 +26,7 @@ def define(values: flags.Values) -> None:
     absl_flags.DEFINE_integer("num_fewshot", None, "Examples in each prompt. Unset: the task's own.", 0, **into)
     absl_flags.DEFINE_float("limit", None, "Run only so many documents of each task. Under 1, that share.", **into)
     absl_flags.DEFINE_bool("apply_chat_template", False, "Send prompts through the chat template.", **into)
+    absl_flags.DEFINE_bool("add_bos_token", None, "Begin with the start token. Unset: as the model needs.", **into)
     flags.define_fields(values, ChatOptions, ("system", "enable_thinking"))
     pairs = "JSON, or key=value,key=value."
     absl_flags.DEFINE_multi_string("gen_kwargs", None, f"Settings that replace the tasks' own. {pairs}", **into)
@@ -38,7 +39,7 @@ def define(values: flags.Values) -> None:
 
 
 def run(values: flags.Values) -> int:
-    options = flags.engine_options(values) | {"seed": 1234 if values.seed is None else values.seed}
+    options: dict[str, Any] = flags.engine_options(values) | {"seed": 1234 if values.seed is None else values.seed}
     _check(values)
     require("eval")
     import lm_eval
@@ -51,7 +52,8 @@ def run(values: flags.Values) -> int:
     metadata = {"pretrained": name, "tokenizer": values.tokenizer or name} | _mapping(values, "metadata")
     limit = int(values.limit) if values.limit and values.limit >= 1 else values.limit
     manager = _task_manager(values, metadata)
-    model = HeadraceLM(name, enable_thinking=values.enable_thinking, lora_request=flags.only_adapter(values), **options)
+    options |= {"enable_thinking": values.enable_thinking, "add_bos_token": values.add_bos_token}
+    model = HeadraceLM(name, lora_request=flags.only_adapter(values), **options)
     names = ("tasks", "num_fewshot", "apply_chat_template", "use_cache", "confirm_run_unsafe_code")
     start = time.time()
     with contextlib.redirect_stdout(sys.stderr), _refusals_explained():

@@ -20,15 +20,17 @@ def define(values: flags.Values) -> None:
 
 def run(values: flags.Values) -> int:
     settings = flags.given(values, ServeOptions)
-    settings.setdefault("api_key", os.environ.get("HEADRACE_API_KEY"))
+    settings.setdefault("api_key", os.environ.get("HEADRACE_API_KEY", os.environ.get("VLLM_API_KEY") or None))
     options = ServeOptions(**settings)
     engine_options = EngineOptions(**flags.engine_options(values))
     model = flags.model_name(values)
     if (name := options.served_model_name or model) in (engine_options.lora_modules or ()):
         raise OptionError(f"{name} names both the model and an adapter; rename one")
     require("serve")
+    from ..engine.serve.connections import raise_file_limit
     from ..engine.serve.server import Server, bind
 
+    raise_file_limit()
     with bind(options) as listener:
         llm = LLM(model, **for_live_traffic(engine_options).settings())
         engine_of(llm).frontend.warn_of_plain_sampling(llm.get_default_sampling_params())

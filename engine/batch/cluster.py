@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
+from ...checkpoints.stores import stamp
 from ...model.errors import BatchError, HeadraceError, OptionError
 from ..common.extras import require
 from ..common.options import EngineOptions, SamplingParams
@@ -20,7 +21,8 @@ from ..core.engine import Engine
 from ..core.frontend import Frontend
 from ..device import hardware
 from .feed import Feed
-from .job import Job, model_identity
+from .identity import model_identity, weights_of
+from .job import Job
 from .lines import Interpreter, Line
 from .options import BatchOptions, ClusterOptions
 from .predictor import Replica
@@ -47,6 +49,7 @@ class _Recipe(NamedTuple):
     options: dict[str, Any]
     seed: int
     input_format: str | None
+    legacy: bool = False
 
 
 class Generate:
@@ -58,13 +61,14 @@ class Generate:
         with contextlib.suppress(OSError):
             os.chdir(recipe.folder)
         try:
-            frontend = Frontend(recipe.model, EngineOptions(**recipe.engine))
-            if model_identity(frontend) != recipe.identity:
+            frontend = Frontend(recipe.model, EngineOptions(**recipe.engine), legacy=recipe.legacy)
+            engine = Engine(frontend)
+            if model_identity(frontend, engine) != recipe.identity:
                 raise BatchError(
                     f"its copy of {recipe.model} differs from the driver's; give every node the same files"
                 )
             settings = SamplingParams(**recipe.defaults), BatchOptions(**recipe.options)
-            self._replica = Replica(frontend, Interpreter(frontend, *settings, recipe.seed))
+            self._replica = Replica(engine, Interpreter(frontend, *settings, recipe.seed))
         except Exception as error:  # raised here, Ray would start the worker again and again
             self._refusal = str(error) if isinstance(error, HeadraceError) else repr(error)
 
@@ -149,7 +153,8 @@ class RayJob(Job):
         defaults = self._params.clone(seed=None).model_dump(exclude_unset=True)
         engine = frontend.options.settings() | dict.fromkeys(self._turned_off(store), False)
         where = frontend.model, os.getcwd(), engine, model_identity(frontend)
-        return _Recipe(*where, defaults, self._options.settings(), self._seed, self._reader.format)
+        self._check_unchanged(stamp(weights_of(frontend)))
+        return _Recipe(*where, defaults, self._options.settings(), self._seed, self._reader.format, frontend.legacy)
 
     def _results(self, ray: Any, blocks: list[Any], recipe: _Recipe, placement: dict[str, Any]) -> Iterator[Any]:
         """Each task's results, after the facts of the engine that made them."""

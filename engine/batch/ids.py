@@ -1,12 +1,9 @@
 """Gives each line an id that no other has."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterable
 
 from ...model.errors import RequestError, brief
-
-log = logging.getLogger("headrace")
 
 Id = str | int
 
@@ -22,14 +19,15 @@ class Ids:
         self._look_ahead = look_ahead
         self._stated: set[bytes] | None = None
         self._first_lines: dict[bytes, int] = {}  # of the stated ids so far
-        self._made: set[Id] = set()
+        self._made: set[bytes] = set()
 
     def claim(self, name: Id, line: int) -> None:
-        first = self._first_lines.setdefault(hashed(name), line)
+        key = hashed(name)
+        if key in self._made:  # only if the input can't be read ahead
+            raise RequestError(f"the id {brief(name)} was given to an earlier line with none; give the line another")
+        first = self._first_lines.setdefault(key, line)
         if first != line:
             raise RequestError(f"the id {brief(name)} is already that of line {first}")
-        if name in self._made or (isinstance(name, str) and name.isdecimal() and int(name[:20]) in self._made):
-            log.warning("Line %d has the id %s, which an earlier line with none was given too", line, brief(name))
 
     def make(self, number: int) -> Id:
         """For a line with no id: its number, unless that is another line's id."""
@@ -38,5 +36,5 @@ class Ids:
         name: Id = number
         while (key := hashed(name)) in self._stated or key in self._first_lines:
             name = f"row-{name}"
-        self._made.add(name)
+        self._made.add(key)
         return name

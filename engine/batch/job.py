@@ -1,7 +1,6 @@
 """Runs a job: checks what is already finished, keeps the engine full, and appends results as they come."""
 
 import contextlib
-import hashlib
 import itertools
 import logging
 import os
@@ -11,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...checkpoints.fingerprint import fingerprint
+from ...checkpoints.stores import stamp
 from ...model.errors import BatchError, OptionError, brief
 from ..common.interrupts import uninterrupted
 from ..common.options import EngineOptions, SamplingParams
@@ -25,8 +24,9 @@ from ..inputs.memory import Rows
 from ..inputs.reader import Reader
 from ..llm import LLM, engine_of
 from .feed import Feed
+from .identity import FILE_OPTIONS, is_legacy, job_identity, weights_of
 from .ids import Id, Ids
-from .lines import Finished, Interpreter, Line, digest
+from .lines import Finished, Interpreter, Line, digest, sequences_of
 from .options import BatchOptions
 from .store import InMemory, Store, Stream, is_stream
 from .template import warn_of_typed_escapes
@@ -36,21 +36,7 @@ log = logging.getLogger("headrace")
 PathArgument = str | os.PathLike[str]
 Input = PathArgument | Iterable[Any]  # or a list of rows, or a DataFrame
 
-# The options that change results. Any other may differ when a job resumes.
-_ENGINE_IDENTITY = {
-    "dtype",
-    "quantization",
-    "group_size",
-    "quantize_head",
-    "keep_dense",
-    "max_model_len",
-    "random_weights",
-    "hf_overrides",
-    "logprobs_mode",
-}
-_ROUNDING = ("int8_activations", "int8_head")  # these too, but the state has what ran, and not what was asked for
-_OF_FILES = "input_format", "encoding", "quoting", "sheet"
-_NOT_IDENTITY = {*_OF_FILES, "ordered", "overwrite", "retry_failed"}
+_ROUNDING = ("int8_activations", "int8_head")  # the state has what ran, and not what was asked for
 _ERRORS_SHOWN = 10
 _LINES_A_TURN = 1024  # the most that are read between two steps
 
@@ -85,8 +71,10 @@ def run_batch(
     if not isinstance(output, str | os.PathLike | None):
         raise OptionError(f"output is a path or None, not {brief(output)}; give sampling_params by name")
     engine = engine_of(llm)
-    job = Job(engine.frontend, input, sampling_params, BatchOptions(**options))
-    return job.run(None if output is None else os.fspath(output), engine)
+    settings = BatchOptions(**options)
+    path = None if output is None else os.fspath(output)
+    frontend = engine.frontend.as_legacy() if is_legacy(path, settings) else engine.frontend
+    return Job(frontend, input, sampling_params, settings).run(path, engine)
 
 
 def check_batch(
@@ -100,20 +88,6 @@ def check_batch(
     engine = EngineOptions(**{key: options.pop(key) for key in list(options) if key not in BatchOptions.model_fields})
     job = Job(Frontend(model, engine), input, sampling_params, BatchOptions(**options))
     return list(job.check())
-
-
-def model_identity(frontend: Frontend) -> dict[str, str]:
-    identity = {}
-    source = frontend.checkpoint.source
-    if source:
-        identity["model"] = fingerprint(source, weights=not frontend.options.random_weights)
-    if frontend.tokenizer_source and frontend.tokenizer_source != source:
-        identity["tokenizer"] = fingerprint(frontend.tokenizer_source, weights=False)
-    if (template := frontend.tokenizer.chat_template).replaced:
-        identity["chat_template"] = hashlib.sha256(ascii(template.templates).encode()).hexdigest()[:32]
-    for name, adapter in frontend.adapters.named.items():
-        identity[f"adapter {name}"] = adapter.digest.hex()[:32]
-    return identity
 
 
 @dataclass(eq=False)
@@ -133,29 +107,28 @@ class Job:
         if not isinstance(params, SamplingParams | None):
             raise OptionError(f"sampling_params must be a SamplingParams, not {brief(params)}")
         self._frontend = frontend
-        self._rows = None if isinstance(input, str | os.PathLike) else Rows(input)
         self._input = os.fspath(input) if isinstance(input, str | os.PathLike) else "the input"
         self._options = options
         self._params = frontend.default_params.clone(**params.settings() if params else {})
         seed = secrets.randbits(64) if self._params.seed in (None, -1) else self._params.seed
         self._seed = seed or 0
         self._interpreter = Interpreter(frontend, self._params.clone(seed=None), options, self._seed)
+        self._rows = None if isinstance(input, str | os.PathLike) else Rows(input, self._interpreter.reading)
         self._reader = self._new_reader()
         self._rereadable = self._rows is not None or (os.path.isfile(self._input) and self._input != "-")
         self._aborted = False
+        self._open_sequences = 0
+        self._stamp: object = None  # of the weights' files, when they were hashed for an engine that is yet to start
         self.summary = BatchSummary()
         self._check_defaults()
 
     def _new_reader(self) -> Reader | Rows:
         options = self._options
         if self._rows is not None:
-            for name in (name for name in _OF_FILES if getattr(options, name) is not None):
+            for name in (name for name in FILE_OPTIONS if getattr(options, name) is not None):
                 raise OptionError(f"{name} is for a file, and the input is in memory; leave it unset")
             return self._rows
-        wanted = self._interpreter.wanted
-        return Reader(
-            self._input, options.input_format, options.encoding, wanted, quoting=options.quoting, sheet=options.sheet
-        )
+        return Reader(self._input, options.input_format, options.encoding, self._interpreter.reading)
 
     def _check_defaults(self) -> None:
         """A setting that would fail every line is refused once, here."""
@@ -201,7 +174,7 @@ class Job:
     def run(self, output: str | None, engine: Engine | None = None) -> BatchSummary:
         """With no `engine`, one starts only when there is work, and after everything that could refuse the job."""
         try:
-            with contextlib.closing(self._open(output)) as store:
+            with contextlib.closing(self._open(output, engine)) as store:
                 summary = self.summary
                 summary.resumed = len(store.finished)
                 summary.failed = store.failed
@@ -226,6 +199,7 @@ class Job:
 
     def _work(self, lines: Iterator[Line], store: Stream, engine: Engine | None) -> None:
         engine = engine or Engine(self._frontend)
+        self._check_unchanged(engine.tensors and engine.tensors.stamp)
         with engine.without(self._turned_off(store)):
             rounding = engine.backend.rounding
             if lost := [name for name, was in (store.rounding or {}).items() if was and not rounding.get(name)]:
@@ -240,6 +214,10 @@ class Job:
                 log.warning("%s doesn't record its weights, and it goes on with those of update_weights", store.path)
             store.begin(rounding, facts)
             self._generate(engine, lines, store, swaps)
+
+    def _check_unchanged(self, loaded: object) -> None:
+        if self._stamp and loaded != self._stamp:
+            raise BatchError("the model's files changed while the job was starting; start it again")
 
     def _check_rounding(self, store: Stream) -> None:
         if store.rounding is None:
@@ -263,7 +241,7 @@ class Job:
         by_default = options.dtype != "float32" and bool(options.quantization or self._frontend.checkpoint.scheme)
         return dict.fromkeys(_ROUNDING, by_default) | options.model_dump(include=set(_ROUNDING), exclude_none=True)
 
-    def _open(self, output: str | None) -> Stream:
+    def _open(self, output: str | None, engine: Engine | None) -> Stream:
         options = self._options
         if output is None:
             if options.retry_failed:
@@ -281,14 +259,10 @@ class Job:
                 raise BatchError(f"{output} is the input too; choose another output")
         if output.lower().endswith((".gz", ".csv", ".tsv", ".parquet", ".xlsx")):
             raise BatchError(f"results are written as plain JSON lines, which {output} would not be; name it .jsonl")
-        return Store(output, self._identity(), overwrite=options.overwrite, retry_failed=options.retry_failed)
-
-    def _identity(self) -> dict[str, Any]:
-        """Settings at their defaults are left out, so that a later release can add settings and still resume."""
-        identity = self._frontend.options.model_dump(include=_ENGINE_IDENTITY, exclude_defaults=True)
-        identity |= self._params.model_dump(exclude_defaults=True)
-        identity |= self._options.model_dump(exclude=_NOT_IDENTITY, exclude_defaults=True)
-        return identity | model_identity(self._frontend)
+        if engine is None:
+            self._stamp = stamp(weights_of(self._frontend))
+        identity = job_identity(self._frontend, self._params, options, engine, output)
+        return Store(output, identity, overwrite=options.overwrite, retry_failed=options.retry_failed)
 
     def _unfinished(self, store: Stream) -> Iterator[Line]:
         """Yields nothing before every finished line is found unchanged. It takes one pass, so stdin resumes too."""
@@ -341,9 +315,9 @@ class Job:
                 self.summary.seconds = time.perf_counter() - start
 
     def _fill(self, engine: Engine, inbox: _Inbox, feed: Feed) -> list[Finished]:
-        """Submits lines until as many wait as can run. Returns the results of those that were refused."""
+        """Submits lines until as many sequences wait as can run. Returns the results of those that were refused."""
         refused: list[Finished] = []
-        while len(inbox) <= 2 * engine.limits.slots and len(refused) < _LINES_A_TURN:
+        while self._open_sequences <= 2 * engine.limits.slots and len(refused) < _LINES_A_TURN:
             line = feed.take(wait=not inbox and not refused)
             if line is None:
                 break
@@ -351,6 +325,7 @@ class Job:
             if not requests:
                 refused.append(self._interpreter.finish(line, []))
             open_line = _OpenLine(line, len(requests))
+            self._open_sequences += sequences_of(requests)
             for index, prepared in enumerate(requests):
                 inbox.submit((open_line, index), f"line {line.record.line}", prepared)
         return refused
@@ -359,6 +334,7 @@ class Job:
         """Waits for a step. Returns the results of the lines that it finished."""
         done = []
         for (open_line, index), output in inbox.wait():
+            self._open_sequences -= len(output.outputs)
             if any(each.finish_reason == "abort" for each in output.outputs):
                 self._aborted = True  # it gets no result, so that it runs again
                 continue

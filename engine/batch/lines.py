@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,9 +16,9 @@ from ..common.outputs import RequestOutput
 from ..core.frontend import Frontend, Prepared
 from ..core.prompts import Prompt
 from ..inputs.json import parse
-from ..inputs.reader import TABLES_OF_TEXT
+from ..inputs.reader import TABLES, TABLES_OF_TEXT
 from ..inputs.streams import Record
-from ..inputs.table import Wanted, fold
+from ..inputs.table import Reading, fold
 from ..openai import requests, routes
 from ..openai.responses import Replier, error_code, usage
 from ..text.conversation import is_empty, is_system
@@ -45,6 +45,10 @@ def digest(record: Record) -> str:
     return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
 
 
+def sequences_of(requests: Sequence[Prepared]) -> int:
+    return sum(prepared.params.n for prepared in requests)
+
+
 @dataclass
 class Line:
     record: Record
@@ -56,6 +60,7 @@ class Line:
     error_code: str = "invalid_request"  # in an OpenAI line's body
     request: requests.ApiRequest | None = None
     model: str | None = None  # the adapter's name, if it has one
+    final_reply: dict[str, Any] | None = None  # the message that `drop_final_reply` took off
 
 
 class Finished(NamedTuple):
@@ -72,15 +77,32 @@ class Interpreter:
         self._seed = seed
         self._openai_file = False
         self._said: set[str] = set()
-        self._template = None if options.template is None else Template(options.template)
-        self._columns = [options.prompt_column] if options.prompt_column else []
-        if self._template:
-            self._columns = self._template.columns
-        self._settings = LINE_SETTINGS if options.setting_columns is None else frozenset(options.setting_columns)
+        self._legacy = frontend.legacy
+        self._template = None
+        if options.template is not None:
+            self._template = Template(options.template, frontend.tokenizer.markup, self._legacy)
+        self._builds_prompt = bool(self._template or options.prompt_column)
 
     @property
-    def wanted(self) -> Wanted:
-        return [self._columns] if self._columns else [[source] for source in (*_SOURCES, _SHAREGPT)]
+    def reading(self) -> Reading:
+        options = self._options
+        wanted = [[options.prompt_column]] if options.prompt_column else [[name] for name in (*_SOURCES, _SHAREGPT)]
+        also_read = options.id_column or "id", *(options.setting_columns or ())
+        return Reading(
+            self._template.wanted if self._template else wanted, also_read, options.quoting, options.sheet, self._legacy
+        )
+
+    def _is_data(self, input_format: str | None) -> bool:
+        """As against requests: whether a record is the user's own, whose columns may have any names."""
+        return not self._legacy and (self._builds_prompt or input_format in TABLES)
+
+    def _is_openai(self, record: Record) -> bool:
+        """A table of web pages or mails has a `body` too, and may have a `url` or a `custom_id`."""
+        fields = record.fields
+        is_request = isinstance(fields.get("body"), Mapping) and "url" in fields
+        if self._builds_prompt and not self._legacy:
+            return is_request and "custom_id" in fields
+        return is_request or ("body" in fields and "custom_id" in fields)
 
     def stated_id(self, record: Record) -> tuple[str | None, Any]:
         """The field with the record's id, and its value."""
@@ -91,12 +113,12 @@ class Interpreter:
         return key, name
 
     def _id_column(self, record: Record) -> str:
-        return "custom_id" if _is_openai(record) else self._options.id_column or "id"
+        return "custom_id" if self._is_openai(record) else self._options.id_column or "id"
 
     def identify(self, record: Record, ids: Ids) -> Line:
         """Sees every record in order, finished or not and in any shard, so that a repeated id is always noticed."""
         if not record.error:
-            self._openai_file = _is_openai(record)
+            self._openai_file = self._is_openai(record)
         line = Line(record, self._openai_file, error=record.error)
         if record.error:
             return line  # with no id: its line number might be another line's id
@@ -113,6 +135,8 @@ class Interpreter:
                 line.id = name
             except RequestError as error:  # with no id either, so that the output holds exactly one result for each
                 line.error = str(error)
+        if line.error and key is not None:
+            line.carried[key] = record.fields[key]
         return line
 
     def prepare(self, line: Line, input_format: str | None, max_model_len: int) -> list[Prepared]:
@@ -128,10 +152,10 @@ class Interpreter:
             request = line.request = request.for_model(self._frontend)
             if len(request.prompts) * request.params.n > MAX_COMPLETIONS:
                 raise RequestError(f"it asks for more than the limit of {MAX_COMPLETIONS} outputs")
-            adapter = self._adapter_of(line)
+            adapter = self._adapter_of(line, input_format)
             prepared = []
             for index, prompt in enumerate(request.prompts):
-                prompt = self._with_chat_options(prompt) if request.pooling is None else prompt
+                prompt = self._with_chat_options(line, prompt) if request.pooling is None else prompt
                 params = request.params
                 if params.seed in (None, -1):
                     seed = int.from_bytes(hashed(f"{self._seed} {index} {line.id}")[:8])
@@ -143,12 +167,17 @@ class Interpreter:
             line.error_code = error_code(error)
             return []
 
-    def _adapter_of(self, line: Line) -> Adapter | None:
+    def _adapter_of(self, line: Line, input_format: str | None) -> Adapter | None:
         """In a job with adapters, `model` names one or the model itself. In any other, it is only a label."""
         named = self._frontend.adapters.named
         fields = line.fields["body"] if line.is_openai else line.record.fields
         name = fields.get(find_key(fields, "model") or "model") if named or line.is_openai else None
-        if isinstance(name, str) and name.strip() in named:
+        is_adapter = isinstance(name, str) and name.strip() in named
+        if self._is_data(input_format) and not line.is_openai and "model" not in (self._options.setting_columns or ()):
+            if is_adapter:
+                raise RequestError(f"its model {brief(name)} is an adapter's name; add model to setting_columns")
+            return None
+        if isinstance(name, str) and is_adapter:
             line.model = name.strip()
             return named[line.model]
         if name not in (None, "", self._model):
@@ -164,27 +193,42 @@ class Interpreter:
 
     def _split_plain(self, line: Line, input_format: str | None) -> None:
         """Moves what the engine reads out of the carried fields. Columns that the prompt is made of stay data."""
-        used = {find_key(line.record.fields, column) for column in self._columns}
+        fields = line.record.fields
+        column = self._options.prompt_column
+        columns = self._template.columns(fields) if self._template else filter(None, [column])
+        used = {find_key(fields, each) for each in columns}
+        named = self._options.setting_columns
+        settings = LINE_SETTINGS.intersection(named or ())
+        if named is None and not self._is_data(input_format):
+            settings = LINE_SETTINGS
         for key in list(line.carried):
             name = fold(key)
-            if key in used or (self._columns and name in _SOURCES):
+            if key in used or (self._builds_prompt and name in _SOURCES):
                 continue
             if name in _SOURCES:
                 self._take(line, name, line.carried.pop(key), input_format)
-            elif name in self._settings:
+            elif name in settings:
                 self._take(line, name, line.carried[key], input_format)
-                self._note_setting(line, key, input_format)
-            elif name not in LINE_SETTINGS and len(self._said) < 1000 and key not in self._said:
-                self._say_once(key, _typo_warning(key))
+                if named is None and input_format not in (*TABLES_OF_TEXT, "parquet"):
+                    del line.carried[key]
+            elif named is None and len(self._said) < 1000 and key not in self._said:
+                self._say_once(key, _note_on_data(key, is_data=not settings))
         if self._template:
-            line.fields["prompt"] = self._template.fill(line.record.fields)
-        elif self._columns:
-            value = cell(line.record.fields, self._columns[0])
+            line.fields["prompt"] = self._template.fill(fields)
+        elif column:
+            value = cell(fields, column)
+            if not isinstance(value, str | list):
+                raise RequestError(f"its {brief(column)} must be text, not {brief(value)}")
             line.fields["messages" if isinstance(value, list) else "prompt"] = value
         elif not line.fields.keys() & _SOURCES and (found := find_key(line.carried, _SHAREGPT)):
             self._take(line, "messages", line.carried.pop(found), input_format)
         if len(line.fields.keys() & _SOURCES) > 1:  # a table has every column in every row
             line.fields = {name: value for name, value in line.fields.items() if name not in _SOURCES or value}
+        if all(is_empty(line.fields.get(name)) for name in _SOURCES):
+            if empty := [key for key in fields if key in used or (not used and fold(key) in (*_SOURCES, _SHAREGPT))]:
+                raise RequestError(f"its {' and '.join(map(brief, empty))} {'are' if empty[1:] else 'is'} empty")
+        elif not isinstance(line.fields.get("prompt", ""), str):
+            raise RequestError(f"its prompt must be text, not {brief(line.fields['prompt'])}")
 
     def _take(self, line: Line, name: str, value: Any, input_format: str | None) -> None:
         if name in line.fields:
@@ -194,31 +238,16 @@ class Interpreter:
         if value is not None:
             line.fields[name] = value
 
-    def _note_setting(self, line: Line, key: str, input_format: str | None) -> None:
-        """A column named for a setting may be the user's own data, so it stays in the result."""
-        by_default = self._options.setting_columns is None
-        if input_format not in (*TABLES_OF_TEXT, "parquet"):
-            if by_default:
-                del line.carried[key]
-        elif by_default:
-            message = f"The column {brief(key)} sets {fold(key)} for its row. If it is data, set setting_columns"
-            self._say_once(fold(key), message)
-
     def _read_plain(self, fields: Mapping[str, Any]) -> requests.ApiRequest:
         if not fields.keys() & _SOURCES:
             raise RequestError("it has no prompt or messages; set prompt_column if the prompt has another name")
         prompt = {key: fields[key] for key in _SOURCES if key in fields}
         prompt |= {key: fields[key] for key in PROMPT_OPTIONS if not is_empty(fields.get(key))}
-        if (
-            self._options.chat
-            and "messages" not in prompt
-            and isinstance(prompt.get("prompt"), str)
-            and prompt["prompt"]
-        ):
+        if self._options.chat and "messages" not in prompt and "prompt" in prompt:
             prompt["messages"] = [{"role": "user", "content": prompt.pop("prompt")}]
         return requests.make_request("", [prompt], fields, self._defaults)
 
-    def _with_chat_options(self, prompt: Prompt) -> Prompt:
+    def _with_chat_options(self, line: Line, prompt: Prompt) -> Prompt:
         options = self._options
         assert isinstance(prompt, Mapping)
         if "messages" not in prompt:
@@ -229,7 +258,7 @@ class Interpreter:
         own = prompt.get("chat_template_kwargs")
         own = {} if is_empty(own) else own
         if isinstance(messages, list) and messages:
-            self._warn_of_an_answered(messages[-1], prompt)
+            messages = self._unanswered(line, messages, prompt)
             if options.system is not None and not is_system(messages[0]):
                 messages = [{"role": "system", "content": options.system}, *messages]
         variables = (options.chat_template_kwargs or {}) | own if isinstance(own, dict) else own
@@ -240,11 +269,22 @@ class Interpreter:
             "chat_template_kwargs": variables,
         }
 
-    def _warn_of_an_answered(self, last: Any, prompt: Mapping[str, Any]) -> None:
-        """Training sets end with the answer."""
-        answered = isinstance(last, dict) and last.get("role", last.get("from")) in ("assistant", "gpt")
-        if answered and prompt.get("add_generation_prompt", True):
-            self._say_once("an answer", "A conversation ends with the assistant's turn, so the model adds another")
+    def _unanswered(self, line: Line, messages: list[Any], prompt: Mapping[str, Any]) -> list[Any]:
+        """Training sets end with the answer, which the model would then only repeat or follow up."""
+        last = messages[-1]
+        if not (isinstance(last, dict) and (last.get("role") or last.get("from")) in ("assistant", "gpt", "model")):
+            return messages
+        if "add_generation_prompt" in prompt or prompt.get("continue_final_message") or self._legacy:
+            return messages
+        if self._options.drop_final_reply and len(messages) > 1:
+            line.final_reply = last
+            return messages[:-1]
+        if line.request and line.request.params.max_tokens == 0:  # it is only scored
+            return messages
+        raise RequestError(
+            "its conversation ends with the assistant's reply; set drop_final_reply to answer without it. Or give the "
+            "line add_generation_prompt: true for one more reply, or false with continue_final_message to go on"
+        )
 
     def finish(self, line: Line, results: Sequence[RequestOutput]) -> Finished:
         return Finished(self.result(line, results), usage(results))
@@ -276,12 +316,9 @@ class Interpreter:
             fields = {"id": line.id, "error": error}
         else:
             fields = {"id": line.id, **Replier(request, mark, self._model, self._frontend).plain(results[0])}
-        for key, value in line.carried.items():
-            name = key
-            while name in _RESULT_KEYS or name in fields or (name != key and name in line.carried):
-                name = f"input_{name}"
-            fields[name] = value
-        return fields | {"line": number, "input_digest": mark}
+        if line.final_reply:
+            fields["final_reply"] = line.final_reply
+        return fields | renamed(line.carried, _RESULT_KEYS.union(fields)) | {"line": number, "input_digest": mark}
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said and message:
@@ -289,13 +326,22 @@ class Interpreter:
         self._said.add(topic)
 
 
-def _is_openai(record: Record) -> bool:
-    """A table of web pages has a `url` and a `body` too."""
-    fields = record.fields
-    return "body" in fields and ("custom_id" in fields or ("url" in fields and isinstance(fields["body"], Mapping)))
+def renamed(columns: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
+    """The user's columns, with `input_` before each name that a result takes."""
+    kept: dict[str, Any] = {}
+    for key, value in columns.items():
+        name = key
+        while name in taken or name in kept or (name != key and name in columns):
+            name = f"input_{name}"
+        kept[name] = value
+    return kept
 
 
-def _typo_warning(key: str) -> str:
+def _note_on_data(key: str, is_data: bool) -> str:
+    """For a field that sets nothing, in case it was meant to."""
+    if is_data:
+        is_setting = fold(key) in LINE_SETTINGS
+        return f"The column {brief(key)} is only data. To make it a setting, name it in setting_columns" * is_setting
     guess = suggest(key, SamplingParams.model_fields, cutoff=0.85)
     return guess and f"The field {brief(key)} is no setting, so it is only carried to the result{guess}"
 

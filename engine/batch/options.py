@@ -33,10 +33,13 @@ class BatchOptions(ChatOptions):
     id_column: str | None = Field(default=None, min_length=1, description="The column or field with the id. Unset: id.")
     setting_columns: list[str] | None = Field(
         default=None,
-        description="The columns or fields that set their line's settings. May be empty. Unset: all so named.",
+        description="The columns that set their line's settings. Unset: none in a table, or beside a template.",
     )
     chat: bool = Field(
         default=False, description="Send each text prompt as a user's message, through the chat template."
+    )
+    drop_final_reply: bool = Field(
+        default=False, description="Answer a conversation that ends with a reply without it, and carry that along."
     )
     num_shards: Int = Field(default=1, ge=1, description="Split the input over this many independent jobs.")
     shard_index: Int = Field(default=0, ge=0, description="Which of them this is, from 0.")
@@ -58,7 +61,7 @@ class BatchOptions(ChatOptions):
         if given is None:
             return None
         names = sorted({fold(name) for text in given for name in text.split(",")} - {""})
-        for name in set(names) - LINE_SETTINGS:
+        for name in set(names) - LINE_SETTINGS - {"model"}:
             raise ValueError(f"{name} is no setting{suggest(name, LINE_SETTINGS)}")
         return names
 

@@ -1,5 +1,6 @@
 """An engine that takes lines in batches, from several threads at once, so that it stays full between them."""
 
+import collections
 import json
 import os
 import queue
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...model.errors import OptionError, RequestError, brief
-from ..common.options import EngineOptions, SamplingParams
+from ..common.options import MAX_COMPLETIONS, EngineOptions, SamplingParams
 from ..common.outputs import RequestOutput
 from ..common.progress import show_logs
 from ..core.engine import Engine
@@ -19,33 +20,56 @@ from ..core.frontend import Frontend
 from ..core.worker import News, Ticket, Worker
 from ..inputs.memory import as_json
 from ..inputs.streams import Record
-from .lines import Finished, Interpreter, Line
+from .lines import Finished, Interpreter, Line, renamed, sequences_of
 from .options import BatchOptions
 
 _LINE_OPTIONS = (
     *("prompt_column", "template", "id_column", "setting_columns"),
-    *("chat", "system", "enable_thinking", "chat_template_kwargs"),
+    *("chat", "system", "drop_final_reply", "enable_thinking", "chat_template_kwargs"),
 )
-_DETAILS = ("stop_reason", "reasoning_truncated", "tool_calls", "token_ids", "logprobs", "prompt_logprobs", "choices")
+_DETAILS = (
+    "stop_reason",
+    "reasoning_truncated",
+    "tool_calls",
+    "token_ids",
+    "logprobs",
+    "prompt_logprobs",
+    "choices",
+    "final_reply",
+)
 
 
 class Replica:
-    def __init__(self, frontend: Frontend, interpreter: Interpreter) -> None:
-        engine = Engine(frontend)
+    def __init__(self, engine: Engine, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
         self._worker = Worker(engine)
         self._max_len = engine.max_len
         self.facts = engine.facts()
 
     def run(self, lines: Sequence[Line], input_format: str | None) -> list[Finished]:
-        started = []
+        """A line waits while the earlier ones have as many sequences open as one line may ask for."""
+        started = collections.deque[tuple[Line, Ticket, queue.SimpleQueue[News]]]()
+        sequences = 0
+        done = []
+
+        def finish_oldest() -> int:
+            line, ticket, news = started[0]
+            done.append(self._interpreter.finish(line, _outputs(ticket, news)))
+            started.popleft()
+            return sequences_of(ticket.prepared)
+
         try:
             for line in lines:
                 news = queue.SimpleQueue[News]()
                 ticket = Ticket(self._interpreter.prepare(line, input_format, self._max_len), news.put)
+                sequences += sequences_of(ticket.prepared)
+                while started and sequences > MAX_COMPLETIONS:
+                    sequences -= finish_oldest()
                 started.append((line, ticket, news))
                 self._worker.submit(ticket)
-            return [self._interpreter.finish(line, _outputs(ticket, news)) for line, ticket, news in started]
+            while started:
+                finish_oldest()
+            return done
         finally:
             for _, ticket, _ in started:
                 self._worker.cancel(ticket)
@@ -79,7 +103,7 @@ class BatchPredictor:
         params = frontend.default_params.clone(**sampling_params.settings() if sampling_params else {})
         self._seeded = params.seed not in (None, -1)
         seed = (params.seed or 0) if self._seeded else secrets.randbits(64)
-        self._replica = Replica(frontend, Interpreter(frontend, params.clone(seed=None), self._options, seed))
+        self._replica = Replica(Engine(frontend), Interpreter(frontend, params.clone(seed=None), self._options, seed))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         columns = {name: batch[name] for name in batch}
@@ -93,11 +117,13 @@ class BatchPredictor:
             name = int(name) if isinstance(name, float) and name.is_integer() else name
             error = f"its {id_column} is missing, and a seeded row needs one" if name in (None, "") else None
             lines.append(Line(Record(number, number, fields), False, name, dict(fields), error=error))
-        done = self._replica.run(lines, None)
+        done = self._replica.run(lines, "dataframe")
         results = [{} if line.error else each.result for line, each in zip(lines, done, strict=True)]
+        added = {}
         for key in ("text", "reasoning", "finish_reason"):
-            columns[key if key != "text" else "generated_text"] = np.array([r.get(key) or "" for r in results], object)
+            added[key if key != "text" else "generated_text"] = np.array([r.get(key) or "" for r in results], object)
         for key in ("prompt_tokens", "completion_tokens"):
-            columns[key] = np.array([each.usage[key] for each in done], np.int64)
-        columns["details"] = np.array([json.dumps({k: r[k] for k in _DETAILS if k in r}) for r in results], object)
-        return columns | {"error": np.array([line.error or "" for line in lines], object)}
+            added[key] = np.array([each.usage[key] for each in done], np.int64)
+        added["details"] = np.array([json.dumps({k: r[k] for k in _DETAILS if k in r}) for r in results], object)
+        added["error"] = np.array([line.error or "" for line in lines], object)
+        return renamed(columns, added) | added

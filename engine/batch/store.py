@@ -110,7 +110,7 @@ class Store(Stream):
 
     def __init__(self, path: str, identity: Mapping[str, Any], *, overwrite: bool, retry_failed: bool) -> None:
         self._file = Path(os.path.realpath(path))
-        self._state = self._file.with_name(self._file.name + ".state")
+        self._state = _state_of(path)
         self._created = not self._file.exists()
         super().__init__(path)
         self._identity = json.loads(json.dumps(identity))
@@ -277,6 +277,18 @@ def _was_aborted(result: dict[str, Any]) -> bool:
         case {"response": {"body": {"choices": list(choices)}}} | {"choices": list(choices)}:
             return any(isinstance(choice, dict) and choice.get("finish_reason") == "abort" for choice in choices)
     return result.get("finish_reason") == "abort"
+
+
+def _state_of(path: str) -> Path:
+    return Path(f"{os.path.realpath(path)}.state")
+
+
+def recorded_job(path: str) -> dict[str, Any] | None:
+    """What an output that has results says of its job. `Store` reports any damage."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        if os.path.getsize(path):
+            return dict(json.loads(_state_of(path).read_bytes())["job"])
+    return None
 
 
 def is_stream(path: str) -> bool:

@@ -1,5 +1,6 @@
 """Makes a prompt from a record's columns. A cell's text is never a template."""
 
+import itertools
 import json
 import logging
 import re
@@ -8,14 +9,16 @@ from typing import Any
 
 from ...model.errors import OptionError, RequestError, brief
 from ..inputs.json import parse
-from ..inputs.table import fold
+from ..inputs.table import Wanted, fold
+from ..text.markup import Markup
 
 log = logging.getLogger("headrace")
 
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)((?:\[[^\[\]{}]+\])*)\}")
+_BRACES = re.compile(r"\{\{|\{(?P<name>(?!\s*(?:\}|[\"'][^{}]*[\"']\s*:))[^{}\n]+)\}|[{}]")  # JSON is no placeholder
+_LEGACY_BRACES = re.compile(r"\{\{|\}\}|\{(?P<name>[^\W\d][\w .-]*(?:\[[^\[\]{}]+\])*)\}")
+_INDEXED = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])+)")
 _INDEX = re.compile(r"\[['\"]?(.+?)['\"]?\]")
-_OTHER_BRACES = re.compile(r"\{([^{}\n]+)\}")
-_AFTER_A_NAME = re.compile(r"[!:|.\[]")  # in the placeholders of Python and Jinja
+_MOST_READINGS = 256  # of a template's placeholders, among which a table's header is looked for
 
 
 def find_key(fields: Mapping[str, Any], column: str) -> str | None:
@@ -27,8 +30,10 @@ def find_key(fields: Mapping[str, Any], column: str) -> str | None:
 
 
 def cell(fields: Mapping[str, Any], column: str) -> Any:
-    if (key := find_key(fields, column)) is None or fields[key] is None:
+    if (key := find_key(fields, column)) is None:
         raise RequestError(f"it has no {brief(column)}")
+    if fields[key] is None:
+        raise RequestError(f"its {brief(key)} is empty")
     return fields[key]
 
 
@@ -38,33 +43,70 @@ def warn_of_typed_escapes(name: str, text: str | None) -> None:
 
 
 class Template:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self.columns = [name for name, _ in _PLACEHOLDER.findall(text) if name]
-        if not self.columns:
+    """`{Price [USD]}` is the column of that name, or else an item of the column `Price`."""
+
+    def __init__(self, text: str, markup: Markup, legacy: bool) -> None:
+        self._markup = markup
+        self._own, self._names = _parsed(text, _LEGACY_BRACES if legacy else _BRACES)
+        if not self._names:
             raise OptionError(f"template={brief(text)} names no column; write one as {{name}}")
-        rest = _PLACEHOLDER.sub("\n", text)
-        self._doubtful: dict[str, str] = {}  # braces that are no placeholder, by the column that they may mean
-        for match in _OTHER_BRACES.finditer(rest):
-            for name in (match[1], _AFTER_A_NAME.split(match[1])[0]):
-                self._doubtful[name.strip()] = match[0]
+        self._legacy = legacy
+
+    @property
+    def wanted(self) -> Wanted:
+        names = list(dict.fromkeys(self._names))
+        readings = itertools.product(*(dict.fromkeys((_split(name)[0], name)) for name in names))
+        return [*itertools.islice(readings, _MOST_READINGS), names]
+
+    def columns(self, fields: Mapping[str, Any]) -> list[str]:
+        """Those that it reads of a record."""
+        return [self._resolved(fields, name)[0] for name in self._names]
 
     def fill(self, fields: Mapping[str, Any]) -> str:
-        for name in list(self._doubtful):
-            if find_key(fields, name) and (written := self._doubtful.pop(name, None)):
-                usable = _PLACEHOLDER.fullmatch(f"{{{name}}}")
-                fix = f"write {{{name}}} or {{{name}[KEY]}}" if usable else "give the column a name of words alone"
-                log.warning("The template's %s goes in as it stands; %s", written, fix)
+        """Special tokens in a cell stay text."""
+        cells = []
+        for name in self._names:
+            column, indices = self._resolved(fields, name)
+            if find_key(fields, column) is None:
+                raise RequestError(f"it has no {brief(column)} for the template; write a brace as {{{{ or }}}}")
+            value = cell(fields, column)
+            for index in indices:
+                value = _item(value, index, f"{{{name}}}")
+            cells.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        return self._markup.filled(self._own, cells)
 
-        def replacement(match: re.Match[str]) -> str:
-            if not match[1]:
-                return match[0][0]
-            value = cell(fields, match[1])
-            for index in _INDEX.findall(match[2]):
-                value = _item(value, index, match[0])
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    def _resolved(self, fields: Mapping[str, Any], name: str) -> tuple[str, list[str]]:
+        return (name, []) if not self._legacy and find_key(fields, name) is not None else _split(name)
 
-        return _PLACEHOLDER.sub(replacement, self._text)
+
+def _parsed(text: str, braces: re.Pattern[str]) -> tuple[list[str], list[str]]:
+    """The template's own pieces of text, and the names between them."""
+    own = [""]
+    names = []
+    depth = 0  # in an example of JSON, where `}}` is two braces
+    at = 0
+    while found := braces.search(text, at):
+        own[-1] += text[at : found.start()]
+        at = found.end()
+        if found["name"]:
+            names.append(found["name"])
+            own.append("")
+            continue
+        own[-1] += found[0][0]
+        if found[0] == "{":
+            depth += 1
+        elif found[0] == "}" and depth:
+            depth -= 1
+        elif found[0] == "}" and text.startswith("}", at):
+            at += 1
+    own[-1] += text[at:]
+    return own, names
+
+
+def _split(name: str) -> tuple[str, list[str]]:
+    """A column, and the indices after it."""
+    found = _INDEXED.fullmatch(name)
+    return (found[1], _INDEX.findall(found[2])) if found else (name, [])
 
 
 def _item(value: Any, index: str, placeholder: str) -> Any:

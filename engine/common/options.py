@@ -44,6 +44,7 @@ RELEASES = {
     "moe_wna16": ("awq", "gptq"),
     "compressed-tensors": ("compressed-tensors", "fp8"),
     "fp8": ("fp8",),
+    "modelopt": ("fp8",),
 }
 
 
@@ -200,6 +201,7 @@ class PoolingParams(Options):
     normalize: bool | None = None
     use_activation: bool | None = None  # vLLM's newer name for that
     dimensions: Int | None = Field(default=None, ge=1)  # keep the first so many
+    prompt_name: str | None = None  # among the checkpoint's prompts. "" is none
     truncate_prompt_tokens: Truncation = None  # keep the first so many tokens
 
     @model_validator(mode="after")
@@ -209,14 +211,13 @@ class PoolingParams(Options):
         return self
 
 
-_GENERATION_KEYS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
-_GENERATION_KEYS["max_new_tokens"] = "max_tokens"
+# The keys of generation_config.json that are settings here, with our names for them.
+GENERATION_KEYS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+GENERATION_KEYS["max_new_tokens"] = "max_tokens"
 
 
-def checkpoint_defaults(generation: Mapping[str, Any]) -> SamplingParams:
-    """The sampling settings that a checkpoint's `generation_config.json` recommends."""
-    given = {ours: generation[key] for key, ours in _GENERATION_KEYS.items() if generation.get(key) is not None}
-    return SamplingParams(**given)
+def generation_settings(generation: Mapping[str, Any]) -> dict[str, Any]:
+    return {ours: generation[key] for key, ours in GENERATION_KEYS.items() if generation.get(key) is not None}
 
 
 class ChatOptions(Options):
@@ -327,6 +328,9 @@ class EngineOptions(Options):
     )
     chat_template: str | None = Field(
         default=None, min_length=1, description="A Jinja template, or a file with one, in place of the checkpoint's."
+    )
+    allow_special_tokens: bool = Field(
+        default=False, description="Let users' and tools' messages, and a template's cells, spell out special tokens."
     )
     random_weights: bool = Field(
         default=False, description="Run the model's shape on random weights, to measure speed."
@@ -462,9 +466,9 @@ class EngineOptions(Options):
     @field_validator("override_generation_config")
     @classmethod
     def _sampling_defaults(cls, given: dict[str, Any] | None) -> dict[str, Any] | None:
-        if others := (given or {}).keys() - _GENERATION_KEYS.keys():
-            raise ValueError(f"it can't set {min(others)}, only {', '.join(_GENERATION_KEYS)}")
-        checkpoint_defaults(given or {})
+        if others := (given or {}).keys() - GENERATION_KEYS.keys():
+            raise ValueError(f"it can't set {min(others)}, only {', '.join(GENERATION_KEYS)}")
+        SamplingParams(**generation_settings(given or {}))
         return given
 
     @field_validator("lora_modules", mode="before")

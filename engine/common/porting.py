@@ -1,9 +1,15 @@
 """The three fates of one of vLLM's arguments: it is accepted, it works, or it is refused with what to do."""
 
+import logging
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, Literal, NamedTuple
 
 from ...model.errors import brief
+
+log = logging.getLogger("headrace")
+
+# The ways into vLLM's engine, by which training scripts swap weights.
+_INTERNALS = ("llm_engine", "engine", "engine_core", "model_executor", "collective_rpc", "apply_model")
 
 # From an argument's value and all the call's arguments to our own. It raises ValueError with advice.
 Translation = Callable[[Any, Mapping[str, Any]], dict[str, Any]]
@@ -68,3 +74,12 @@ def asks_for_nothing(value: Any, neutral: tuple[Any, ...] = ()) -> bool:
     return (
         value is None or (isinstance(value, Sized) and not len(value)) or (isinstance(value, list) and value in neutral)
     )
+
+
+def no_attribute(owner: object, name: str) -> AttributeError:
+    """Scripts wrap a swap of weights in a bare `except`, and would go on with the old ones. So it is logged too."""
+    message = f"{type(owner).__name__!r} object has no attribute {name!r}"
+    if name in _INTERNALS:
+        message += ". To load new weights, call update_weights(model.named_parameters()); none have been loaded"
+        log.error("%s", message)
+    return AttributeError(message, name=name, obj=owner)

@@ -8,8 +8,10 @@ import dataclasses
 import itertools
 import logging
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,7 +20,8 @@ import numpy as np
 from ...checkpoints import saving
 from ...checkpoints.adapters import Adapter
 from ...checkpoints.checkpoint import open_checkpoint
-from ...checkpoints.fingerprint import digest
+from ...checkpoints.files import MANIFEST
+from ...checkpoints.fingerprint import digest, fingerprint
 from ...checkpoints.tensors import Tensors
 from ...checkpoints.trees import WeightTree
 from ...model.backend import Backend
@@ -26,12 +29,13 @@ from ...model.errors import CheckpointError, HeadraceError, OptionError, brief
 from ...model.weights.formats import WeightFormat, build_described
 from ...model.weights.params import Params, plain
 from ...model.weights.specs import arrays, describe
-from ..common.interrupts import uninterrupted
+from ..common.interrupts import interruptible, uninterrupted
 from ..common.options import SamplingParams
 from ..common.outputs import Stats
 from ..common.steering import Steering
 from ..device import cache_folder, compile_cache, hardware, loading
 from ..device.capacity import context_limit
+from ..device.forks import refuse_in_forked_child
 from ..device.hardware import out_of_memory_explained
 from ..device.held import Held
 from ..device.lowering import Lowering
@@ -56,7 +60,8 @@ class Engine:
     def __init__(self, frontend: Frontend, mesh: Any = None, mesh_axis: str | None = None) -> None:
         options = frontend.options
         context_limit(frontend.checkpoint.config, options)  # a bad length is refused before JAX starts
-        with Mesh.scope():
+        refuse_in_forked_child()
+        with interruptible(), Mesh.scope():
             hardware.open_device(options.gpu_memory_utilization)
             cache_folder.trim()
             compile_cache.enable()
@@ -89,16 +94,23 @@ class Engine:
         self.max_len = capacity.max_len
         self._speculator = Speculator(self.runner, setup.drafting, capacity.streamed_bytes) if setup.drafting else None
         self.loop = Loop(frontend, self.runner, options.seed, self._speculator)
-        self.lock = self.loop.lock
         self.swaps = 0  # of the weights
-        self._digest: str | None = None  # of swapped weights, once it has been asked for
-        self._files = model.tensors
+        self._digest: str | None = None  # of the weights in memory, once it has been asked for
+        self._fingerprints: dict[tuple[Path, ...], str] = {}
+        self.tensors = model.tensors  # the files that it was loaded from
+        self._last_save: Tensors | None = None
+        if self.tensors:
+            self.tensors.hold_spare()
         self._usual_backend = model.backend
         self._rounding_off: list[str] = []
         self._asleep = False
         self._stowed: Any = None  # while asleep: the weights on the host, and where they were
         self._stowed_draft: Any = None  # the same for the drafter's, which no swap brings back
         self._shown: weakref.ref[Params] | None = None  # the last result of `params`
+
+    @property
+    def lock(self) -> "threading.RLock":
+        return self.loop.lock
 
     # Requests
 
@@ -209,13 +221,14 @@ class Engine:
                     self._shown = weakref.ref(shown)
         return shown
 
-    def save(self, folder: str | os.PathLike[str], overwrite: bool, format: saving.Format) -> None:
+    def save(self, folder: str | os.PathLike[str], overwrite: bool, format: saving.Format, text_only: bool) -> None:
         with self.lock:
             self.check_available()
             assert self.runner.params is not None
             held = Held(self.runner.params, self.config, self.form, self._mesh)
         frontend = self.frontend
-        tensors = itertools.chain(held.tensors(), self._spare_tensors())
+        spare = [] if text_only else self._spare_tensors()
+        tensors = itertools.chain(held.tensors(), spare)
         template = frontend.tokenizer.chat_template
         own_template = template.source(with_tools=False) if template.replaced else None
         with Mesh.scope():
@@ -229,43 +242,59 @@ class Engine:
                 format,
                 own_template,
             )
+        if spare:
+            self._last_save = Tensors(open_checkpoint(os.path.abspath(os.path.expanduser(folder))))
 
-    def _spare_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Those that the engine doesn't hold come from the files that it was loaded from."""
-        try:
-            yield from self._read_spare_tensors()
-        except CheckpointError as error:  # the weights in memory may be all that is left of a training run
-            log.warning("The vision tower and the draft head are left out, as the model's files are gone: %s", error)
-
-    def _read_spare_tensors(self) -> list[tuple[str, np.ndarray]]:
+    def _spare_tensors(self) -> list[tuple[str, np.ndarray]]:
+        """Those that the engine doesn't hold come from the files that it was loaded from, or has last written."""
         source = self.frontend.checkpoint.source
-        if not (self._files and source):
-            return []
-        try:
-            return list(self._files.spare())
-        except CheckpointError:  # an earlier save may have replaced those files
-            files = Tensors(open_checkpoint(str(source.folder)))
-            if files.config.layers != self.config.layers:
-                raise
-            return list(files.spare())
+        fix = "restore them, or save with text_only=True"
+        if source and not source.complete:
+            raise CheckpointError(f"the Hub's cache lacks the model's files for images, which a save keeps; {fix}")
+        reason = None
+        for files in filter(None, (self.tensors, self._last_save)):
+            try:
+                return list(files.spare())
+            except CheckpointError as error:
+                reason = reason or error
+        if reason:
+            raise CheckpointError(f"the files with the model's vision tower or draft head are gone ({reason}); {fix}")
+        return []
+
+    def fingerprint(self, weights: Sequence[Path]) -> str:
+        """Of the files as they were loaded. If they changed before anyone asked, the weights in memory stand in."""
+        source = self.frontend.checkpoint.source
+        assert source is not None
+        key = tuple(weights)
+        if key not in self._fingerprints:
+            with contextlib.suppress(OSError):
+                found = fingerprint(source, weights)
+                if self.tensors is None or source.has(MANIFEST) or self.tensors.identity():
+                    self._fingerprints[key] = found
+        return self._fingerprints.get(key) or f"{fingerprint(source)} with {self._weights_digest()}"
 
     def facts(self) -> dict[str, str]:
         """What decides results, and shows neither in the options nor in the model's files."""
         with self.lock:
             self.check_available()
-            if self.swaps and self._digest is None:
+            return {
+                "dtype": np.dtype(self.form.dtype).name,
+                "cache_dtype": np.dtype(self.backend.cache_dtype(self.form.dtype)).name,
+                "weights": f"update_weights {self._weights_digest()}" if self.swaps else "the model's files",
+            }
+
+    def _weights_digest(self) -> str:
+        with self.lock:
+            self.check_available()
+            if self._digest is None:
                 params = self.runner.params
                 assert params is not None
                 weights = [params] if self._mesh.grid else (weight for _, weight in arrays(params))
                 self._digest = digest(leaf for weight in weights for leaf in jax.tree.leaves(weight))
-            return {
-                "dtype": np.dtype(self.form.dtype).name,
-                "cache_dtype": np.dtype(self.backend.cache_dtype(self.form.dtype)).name,
-                "weights": f"update_weights {self._digest}" if self.swaps else "the model's files",
-            }
+            return self._digest
 
     def update_weights(self, tree: Any, partial: bool = False) -> None:
-        with self.lock, out_of_memory_explained(), Mesh.scope():
+        with self.lock, interruptible(), out_of_memory_explained(), Mesh.scope():
             self._refuse_closed()
             if partial and self.runner.params is None and not self._stowed:
                 raise HeadraceError("sleep(level=2) discarded the weights; give them all, without partial")
@@ -278,6 +307,7 @@ class Engine:
             with uninterrupted():
                 self.form = form
                 self.runner.replace_params(params)
+                self.loop.restart_readings()
                 self.swaps += 1
                 self._digest = None
                 self._stowed = None
@@ -344,6 +374,7 @@ class Engine:
             self.runner.draft = None
             self._stowed = None
             self._stowed_draft = None
+            self.tensors = None
             self.runner.drop_programs()
             self.loop.empty_cache()
 

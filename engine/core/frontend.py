@@ -1,6 +1,7 @@
 """Checks a request and turns it into token ids. It needs no weights and no device."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import logging
@@ -14,11 +15,11 @@ import numpy as np
 
 from ...checkpoints.adapters import Adapter
 from ...checkpoints.checkpoint import Checkpoint, open_checkpoint, reference_shape
-from ...checkpoints.files import Hub, Source, locate, read_text
-from ...checkpoints.pooling import Pooling, read_pooling
+from ...checkpoints.files import ADAPTER_CONFIG, Hub, Source, locate, read_text
+from ...checkpoints.pooling import Embedder, Pooling, read_embedder
 from ...model.config.families import REFERENCE_MODEL
 from ...model.errors import CheckpointError, ContextLengthError, OptionError, RequestError, brief
-from ..common.options import MAX_STOPS, RELEASES, EngineOptions, SamplingParams, checkpoint_defaults
+from ..common.options import MAX_STOPS, RELEASES, EngineOptions, SamplingParams, generation_settings
 from ..common.steering import Steering, check_steering, prefix_salt
 from ..text.bad_words import BadWords
 from ..text.grammar import Grammar, Grammars
@@ -26,7 +27,9 @@ from ..text.guide import Phase, first_phase
 from ..text.interface import TokenizerInterface
 from ..text.tokenizer import THINK_TAGS, Tokenizer, load_tokenizer, synthetic_tokenizer
 from .adapters import AdapterShelf
+from .legacy import legacy_checkpoint
 from .prompts import Prompt, PromptReader, Truncation, given, token_ids
+from .sampling_defaults import checkpoint_defaults
 
 log = logging.getLogger("headrace")
 
@@ -58,16 +61,21 @@ class Prepared:
 
 
 class Frontend:
-    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions, *, legacy: bool = False) -> None:
+        """`legacy` is for a batch job that release 0.1.0 began: see `legacy.py`."""
         if not isinstance(model, str | os.PathLike) or not model:
             raise CheckpointError(f"model must be a Hub name or a folder, not {brief(model)}")
         model = model if isinstance(model, str) else os.path.abspath(model)
         self.model = model
         self._hub = Hub(options.download_dir, options.hf_token)
-        self.checkpoint = self._open_checkpoint(options)
+        self.legacy = legacy
+        checkpoint = self._open_checkpoint(options)
+        self.checkpoint = legacy_checkpoint(checkpoint) if legacy else checkpoint
         self.vocab_size = self.checkpoint.config.vocab_size
         self.adapters = AdapterShelf(options, self.checkpoint.config, self._hub)
         self.options = self._settled(options)
+        if not legacy:
+            self._refuse_other_weights()
         self.tokenizer_source = self._locate_tokenizer()
         self.tokenizer = self._open_tokenizer()
         if template := options.chat_template:
@@ -83,15 +91,34 @@ class Frontend:
         self.main_end_id = eos if eos in self.end_ids else min(self.end_ids, default=None)
         if len(self.end_ids) > MAX_STOPS:
             raise CheckpointError(f"{model} names {len(self.end_ids)} end tokens, and the limit is {MAX_STOPS}")
-        generation = self.checkpoint.generation if options.generation_config == "auto" else {}
-        try:
-            self.default_params = checkpoint_defaults(generation | (options.override_generation_config or {}))
-        except OptionError as error:
-            raise CheckpointError(f"{model}: generation_config.json has {error}") from None
         self.draft_checkpoint = self._open_draft_model()
         self.grammars = Grammars(self.tokenizer, self.vocab_size, self.end_ids)
         self.caching = options.enable_prefix_caching is not False
         self._warned_of_sampling = False
+
+    def as_legacy(self) -> "Frontend":
+        """For such a job on an engine that is already running."""
+        other = copy.copy(self)
+        other.legacy = True
+        other.checkpoint = legacy_checkpoint(self.checkpoint)
+        other.tokenizer = other._open_tokenizer()
+        if (template := self.tokenizer.chat_template).replaced:
+            other.tokenizer.chat_template.replace(template.source(with_tools=False))
+        other.tokenize = PromptReader(other.tokenizer).tokenize
+        for name in ("embedder", "default_params"):
+            vars(other).pop(name, None)
+        return other
+
+    def _refuse_other_weights(self) -> None:
+        """Where transformers would run something else than the model's usual files."""
+        source = self.checkpoint.source
+        if source and source.has(ADAPTER_CONFIG) and self.options.enable_lora is None:
+            raise CheckpointError(
+                f"{self.model} has a LoRA adapter beside its weights; set enable_lora=False if it is merged into "
+                "them, or else name the folder in lora_modules or a lora_request"
+            )
+        if named := self.checkpoint.settings.get("transformers_weights"):
+            raise CheckpointError(f"{self.model} has transformers_weights={brief(named)}, which is not implemented")
 
     def _open_checkpoint(self, options: EngineOptions) -> Checkpoint:
         built_in = self.model == REFERENCE_MODEL and options.revision is None and not options.hf_overrides
@@ -120,13 +147,26 @@ class Frontend:
         return locate(options.tokenizer or self.model, options.tokenizer_revision, self._hub)
 
     @functools.cached_property
-    def pooling(self) -> Pooling:
+    def embedder(self) -> Embedder:
         """Read on first use, so that a fault in it keeps no one from generating."""
-        if "auto_map" in self.checkpoint.settings:
-            log.warning(
-                "%s has code of its own, which isn't run. If that attends both ways, embeddings differ", self.model
+        if self.checkpoint.settings.get("auto_map") and not self.legacy:
+            raise CheckpointError(
+                f"{self.model} has code of its own (auto_map), which isn't run and may give other embeddings; "
+                "if it is the usual causal model, set hf_overrides={'auto_map': None}"
             )
-        return read_pooling(self.checkpoint.source)
+        return read_embedder(self.checkpoint.source, self.legacy)
+
+    @functools.cached_property
+    def default_params(self) -> SamplingParams:
+        """Read on first use too, as a caller's own `SamplingParams` replace them all."""
+        options = self.options
+        try:
+            own = checkpoint_defaults(self.checkpoint, self.legacy) if options.generation_config == "auto" else {}
+            return SamplingParams(**own | generation_settings(options.override_generation_config or {}))
+        except OptionError as error:
+            raise CheckpointError(
+                f"{self.model}: generation_config.json has {error}; set generation_config='vllm' to leave it out"
+            ) from None
 
     def tokenizer_interface(self, max_len: int) -> TokenizerInterface:
         return TokenizerInterface(self.tokenizer, self.options.tokenizer or self.model, max_len)
@@ -134,7 +174,14 @@ class Frontend:
     def _open_tokenizer(self) -> Tokenizer:
         source = self.tokenizer_source
         options = self.options
-        if source and (tokenizer := load_tokenizer(source.folder)):
+        family = self.checkpoint.family
+        # Gemma can't do without its start token, which some of its releases leave to the chat template.
+        needs_start = family.startswith("gemma") and not (self.checkpoint.embeds or self.legacy)
+        quotes = not (options.allow_special_tokens or self.legacy)
+        tokenizer = source and load_tokenizer(
+            source, family, needs_start=needs_start, quotes=quotes, legacy=self.legacy
+        )
+        if tokenizer:
             return tokenizer
         if source is None or (options.random_weights and not options.tokenizer):
             return synthetic_tokenizer(self.vocab_size)
@@ -151,7 +198,7 @@ class Frontend:
         assert draft.source is not None
         size = draft.config.vocab_size
         own_ids = sorted(token for token in self.tokenizer.known_ids if token < self.vocab_size)
-        tokenizer = load_tokenizer(draft.source.folder)
+        tokenizer = load_tokenizer(draft.source, draft.family, legacy=self.legacy)
         difference = None
         if own_ids[-1] >= size or (tokenizer is None and size != self.vocab_size):
             difference = f"it has {size} ids, and the model {self.vocab_size}"
@@ -257,7 +304,10 @@ class Frontend:
 
     def warn_of_plain_sampling(self, params: SamplingParams) -> None:
         """Once, for a thinking model whose checkpoint recommends no sampling settings."""
-        has_defaults = self.default_params.model_fields_set - {"max_tokens"}
+        try:
+            has_defaults = self.default_params.model_fields_set - {"max_tokens", "stop", "logit_bias"}
+        except CheckpointError:
+            return
         curbed = params.model_fields_set.intersection(_CURBS) or params.thinking_token_budget is not None
         if self.tokenizer.think_ids and not (has_defaults or curbed or self._warned_of_sampling):
             self._warned_of_sampling = True

@@ -18,9 +18,10 @@ from ...model.decoder import Probe
 from ...model.errors import HeadraceError
 from ...model.weights.adapters import NO_ADAPTER
 from ...sched import Plan, Row, Scheduler
-from ..common.interrupts import uninterrupted
+from ..common.interrupts import interruptible, uninterrupted
 from ..common.outputs import Stats
 from ..common.steering import Steering
+from ..device.forks import refuse_in_forked_child
 from ..device.hardware import out_of_memory_explained
 from ..device.lowering import Shape
 from ..device.mesh import Mesh
@@ -50,7 +51,7 @@ class Loop:
         self._runner = runner
         self._speculator = speculator
         self.scheduler = Scheduler(runner.limits, speculator.draft_length if speculator else None)
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self.generated_tokens = 0
         self.unavailable: str | None = None  # why nothing can run now
         self.compiles_ahead = runner.backend.gpu  # on a CPU it would take the cores from the steps
@@ -58,6 +59,12 @@ class Loop:
         self._seeds = random.Random(seed)
         self._compile_seconds = 0.0
         self._newcomers = False  # requests have come since the last look ahead
+
+    @property
+    def lock(self) -> "threading.RLock":
+        """In a forked child it raises, as the thread that holds it may be gone."""
+        refuse_in_forked_child()
+        return self._lock
 
     def add(self, request_id: str, prepared: Prepared, changed: dict[Request, None]) -> Request:
         """The request puts itself in `changed` whenever it has news."""
@@ -119,7 +126,13 @@ class Loop:
         with self.lock, uninterrupted():
             self.scheduler.forget_prefixes()
 
+    def restart_readings(self) -> None:
+        """After `empty_cache`, from which every unfinished completion runs again."""
+        for sequence in self.scheduler.waiting:
+            cast(Completion, sequence).start_readings()
+
     def check_available(self) -> None:
+        refuse_in_forked_child()
         if self.unavailable:
             raise HeadraceError(self.unavailable)
 
@@ -165,10 +178,11 @@ class Loop:
         for row in plan.chunks:
             if row.admitted:
                 self._runner.admit(row, *_completion_of(row).sampler_inputs(), self._adapter_place(row))
-        for index, row in enumerate(sampled_rows(plan)):
-            mask = _completion_of(row).banned(row)
-            if mask is not None:
-                call.masks[index] = mask
+        with uninterrupted():  # a grammar calls back into Python, and would take a signal's exception for a dead end
+            for index, row in enumerate(sampled_rows(plan)):
+                mask = _completion_of(row).banned(row)
+                if mask is not None:
+                    call.masks[index] = mask
         start = time.perf_counter()
         outcome = self._runner.launch(call)
         self._in_flight.append(_InFlight(call, outcome, time.perf_counter() - start))
@@ -276,7 +290,7 @@ class Loop:
     def _recovering(self) -> Iterator[None]:
         """After any failure or Ctrl-C, starts again from the tokens that have come back. No request is lost."""
         try:
-            with out_of_memory_explained(), Mesh.scope():
+            with interruptible(), out_of_memory_explained(), Mesh.scope():
                 yield
         except BaseException:
             self._restart()

@@ -1,6 +1,5 @@
 """The forms that a prompt takes, and turning each into token ids."""
 
-import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -9,8 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 from ...model.errors import ContextLengthError, RequestError, brief
 from ..common.checked import suggest
 from ..text.tokenizer import Tokenizer
-
-log = logging.getLogger("headrace")
 
 # Text, token ids, or a mapping with one of the keys of _PROMPT_KEYS.
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
@@ -22,6 +19,7 @@ CHAT_KEYS = (
     "chat_template_kwargs",
     "enable_thinking",
     "reasoning_effort",
+    "verbosity",
 )
 _PROMPT_KEYS = {"prompt": ("add_special_tokens",), "prompt_token_ids": (), "messages": (*CHAT_KEYS, "chat_template")}
 _PIECE = 1 << 16  # characters of a long text that are tokenised at once, to count its tokens
@@ -31,11 +29,14 @@ class Truncation(NamedTuple):
     length: int
     keep_end: bool
 
+    def reach(self, tokenizer: Tokenizer) -> int:
+        """The tokens that are kept lie well within so many characters."""
+        return (self.length + 64) * tokenizer.longest_piece
+
 
 class PromptReader:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._warned_of_bos = False
 
     def tokenize(
         self, prompt: Prompt, max_model_len: int, cut: Truncation | None = None
@@ -67,8 +68,8 @@ class PromptReader:
         if not isinstance(text, str) or not isinstance(add_special, bool):
             raise RequestError(f"prompt must be text, and add_special_tokens true or false; got {brief(prompt)}")
         needed = text
-        if cut:  # the tokens that are kept lie well within so many characters
-            reach = (cut.length + 64) * self._tokenizer.longest_piece
+        if cut:
+            reach = cut.reach(self._tokenizer)
             needed = text[-reach:] if cut.keep_end else text[:reach]
         elif self._far_too_long(text, max_model_len):
             raise ContextLengthError(
@@ -76,12 +77,6 @@ class PromptReader:
                 max_model_len,
             )
         tokens = self._tokenizer.encode(needed, add_special) if text else []
-        if add_special and tokens[:2] == [self._tokenizer.bos_token_id] * 2 and not self._warned_of_bos:
-            self._warned_of_bos = True
-            log.warning(
-                "A prompt begins with the start token and the tokenizer added another, which harms answers. "
-                "Send the conversation as messages, or set add_special_tokens to false."
-            )
         return text, self._cut(tokens, cut, framed=add_special)
 
     def _cut(self, tokens: list[int], cut: Truncation | None, framed: bool) -> list[int]:

@@ -42,7 +42,8 @@ class Readings:
         self._recorded = 0
         self.pooling = prepared.pooling
         self._pooled: np.ndarray | None = None  # the first or last of the final states so far, or their sum
-        self._pooled_positions = 0
+        self._skipped = self.pooling.skipped if self.pooling and self.pooling.type != "last" else 0
+        self._pooled_positions = self._skipped  # where the next state to pool stands
         # The most positions that may come from the prefix cache, which has neither logprobs nor hidden states.
         self.reusable: int | None = None
         if self.layers or (self.pooling and self.pooling.type != "last"):
@@ -91,10 +92,10 @@ class Readings:
             return None
         vector = self._pooled[: self.pooling.dimensions]
         if self.pooling.type == "mean":
-            vector = vector / self._pooled_positions
+            vector = vector / (self._pooled_positions - self._skipped)
         if self.pooling.normalize:
             vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
-        return vector.astype(np.float32)
+        return vector[: self.pooling.final_dimensions].astype(np.float32)
 
     def states(self, positions: int) -> dict[int, np.ndarray] | None:
         """By layer, as the caller numbered them."""

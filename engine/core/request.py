@@ -112,8 +112,7 @@ class Completion(sched.Sequence):
             position=self.prompt_len,
         )
         self._tokenizer = frontend.tokenizer if self.params.detokenize else None
-        scores_prompt = index == 0 and self.params.prompt_logprobs is not None
-        self.readings = Readings(prepared, scores_prompt, self._tokenizer)
+        self.start_readings()
         self._logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
         self._sent = _Sent()
@@ -128,6 +127,11 @@ class Completion(sched.Sequence):
             adapter=prepared.adapter.digest if prepared.adapter else None,
             probed=bool(prepared.steering or prepared.layers),
         )
+
+    def start_readings(self) -> None:
+        """Again after a change of weights, so that no score, state or embedding mixes two models."""
+        scores_prompt = self.index == 0 and self.params.prompt_logprobs is not None
+        self.readings = Readings(self.request.prepared, scores_prompt, self._tokenizer)
 
     @property
     def generated(self) -> int:

@@ -48,7 +48,7 @@ def prepare(
         if text and continuation:
             whole = encode(text + continuation, special)
             for start in (tokens, None):  # a space at the context's end belongs to the next word
-                start = start or encode(text.rstrip(), special)
+                start = start or encode(text[: len(text.rstrip())], special)
                 if start and whole[: len(start)] == start and len(whole) > len(start):
                     return start, whole[len(start) :]
         return tokens, encode(continuation, False)

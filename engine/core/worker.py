@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..common.outputs import RequestOutput, RequestOutputKind
+from ..device.forks import refuse_in_forked_child
 from .engine import Engine
 from .frontend import Prepared
 from .inbox import Inbox
@@ -50,6 +51,7 @@ class Worker:
         self._thread.start()
 
     def submit(self, ticket: Ticket) -> None:
+        refuse_in_forked_child()
         self._commands.put(functools.partial(self._add, ticket))
 
     def cancel(self, ticket: Ticket) -> None:
@@ -62,6 +64,7 @@ class Worker:
 
     def between_steps(self, work: Callable[[], Any]) -> Future[Any]:
         """A caller that asked for the engine's lock itself might wait for as long as there are steps to take."""
+        refuse_in_forked_child()
         future = Future[Any]()
 
         def run() -> None:

@@ -123,7 +123,7 @@ def choose_format(
 
 def context_limit(config: ModelConfig, options: EngineOptions) -> int:
     """The context before memory has its say."""
-    length = options.max_model_len or config.max_positions
+    length = options.max_model_len or config.default_context
     if length > config.max_positions:
         raise OptionError(f"max_model_len={length} is above this model's {config.max_positions} positions; lower it")
     if not options.enable_chunked_prefill:
@@ -193,7 +193,7 @@ class Planner:
         """Warns where it gives less than the model or the options ask for."""
         capacity = self._plan()
         options = self._options
-        own_context = self._config.max_positions
+        own_context = self._config.default_context
         if capacity.max_len < own_context and not options.max_model_len:
             cut = capacity.max_len < self._context
             why = "the longest that fits in memory" if cut else "the most that one unchunked step holds"

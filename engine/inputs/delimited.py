@@ -2,21 +2,21 @@
 
 import contextlib
 import csv
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...model.errors import BatchError, brief
 from .streams import MAX_LINE, Lines, Record
-from .table import HEADER_WITHIN, Row, Wanted, filled, has_columns, is_title, no_columns, records
-
-log = logging.getLogger("headrace")
+from .table import HEADER_WITHIN, Reading, Row, Wanted, filled, has_columns, is_title, no_columns, records
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_LINES = 8  # its cells may hold line breaks
 _HEADER_CHARACTERS = 100_000
+_DOUBLED_QUOTES = re.compile(
+    r'(?:^|\t)"(?=[^\t]*?[^\t"]"")(?:[^"\t]|"")*+"(?=\t|$)'
+)  # a cell that only a quoting writer makes
 
 
 class Header(NamedTuple):
@@ -68,13 +68,15 @@ def heads_a_table(head: list[str], header: Header) -> bool:
     return 2 * widths.count(len(header.cells)) > len(widths)
 
 
-def read_delimited(lines: Lines, path: str, wanted: Wanted, quoting: bool | None, quiet: bool) -> Iterator[Record]:
+def read_delimited(lines: Lines, path: str, reading: Reading) -> Iterator[Record]:
+    wanted = reading.wanted
+    quoting = reading.quoting
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + 2))
     if not (head := lines.peek(HEADER_WITHIN)):
         return
     if (header := find_header(head, wanted, path)) is None:
         fault = lines.fault(head[0])
-        raise BatchError(f"can't read {path}: {fault}") if fault else no_columns(path, wanted, head[0].strip())
+        raise BatchError(f"can't read {path}: {fault}") if fault else no_columns(path, wanted, _every_split(head))
     above = header.at
     while above:
         above -= bool(next(lines)[1].strip())
@@ -88,9 +90,14 @@ def read_delimited(lines: Lines, path: str, wanted: Wanted, quoting: bool | None
     is_tsv = delimiter == "\t" or (delimiter == _NO_DELIMITER and ".tsv" in path.lower())
     if quoting is None and (not is_tsv or text.startswith('"')):
         quoting = True
-    rows = _Rows(lines, path, delimiter, len(titles), padded, quoting)
-    rows.warns = not quiet
-    yield from records(path, titles, rows)
+    rows = _Rows(lines, path, delimiter, len(titles), padded, quoting, reading.legacy)
+    yield from records(path, titles, rows, reading)
+
+
+def _every_split(head: list[str]) -> list[list[str]]:
+    """Each line as a header, with its commonest delimiter."""
+    lines = [line[:_HEADER_CHARACTERS].strip() for line in head]
+    return [[cell.strip(' "') for cell in line.split(max(_DELIMITERS, key=line.count))] for line in lines]
 
 
 class _Rows:
@@ -99,14 +106,18 @@ class _Rows:
     With `quoting` None, each row is judged by itself.
     """
 
-    def __init__(self, lines: Lines, path: str, delimiter: str, width: int, padded: bool, quoting: bool | None) -> None:
+    def __init__(
+        self, lines: Lines, path: str, delimiter: str, width: int, padded: bool, quoting: bool | None, legacy: bool
+    ) -> None:
         self._lines = lines
         self._path = path
         self._delimiter = delimiter
         self._width = width
         self._padded = padded
         self._quoting = quoting
-        self.warns = True
+        self._legacy = legacy
+        self._open_until = 0  # a quote that is open at the end of a line before this one is never closed
+        self._writer_quotes = quoting is None and any(map(_DOUBLED_QUOTES.search, lines.peek(HEADER_WITHIN)))
 
     def __iter__(self) -> Iterator[Row]:
         while row := self._next():
@@ -123,8 +134,12 @@ class _Rows:
         taken: list[tuple[int, str]] = []
 
         def feed() -> Iterator[str]:
+            size = 0
             for item in lines:
                 taken.append(item)
+                size += len(item[1])
+                if len(taken) > 1 and (item[0] <= self._open_until or size > MAX_LINE):
+                    return
                 yield item[1]
 
         quoting: Any = csv.QUOTE_NONE if self._quoting is False else csv.QUOTE_MINIMAL
@@ -135,6 +150,7 @@ class _Rows:
             cells = next(reader, None)
         except csv.Error as problem:
             lines.put_back(taken[1:])
+            self._open_until = max(self._open_until, taken[-1][0])  # else each of them would read as far again
             number, text = taken[0]
             if self._quoting is None:
                 return number, self._split(text), lines.fault(text)
@@ -144,27 +160,39 @@ class _Rows:
         number = taken[0][0]
         texts = [text for _, text in taken]
         if self._quoting is None and '"' in texts[0]:
-            cells = self._judged(number, texts, cells)
+            judged = self._judged(number, texts, cells)
+            if judged is None:
+                return number, [], "its quotes could be quoting, or part of the text; set quoting to true or false"
+            cells = judged
+        if len(texts) > 1 and any(cells[self._width :]):
+            return (
+                number,
+                [],
+                f"its quotes make one row of {len(cells)} cells from it and the next {len(texts) - 1} lines",
+            )
         return number, cells, lines.fault("".join(texts))
 
     def _split(self, line: str) -> list[str]:
         return line.removesuffix("\n").split(self._delimiter)
 
-    def _judged(self, number: int, texts: list[str], quoted: list[str]) -> list[str]:
-        """A row can be read with quotes as quoting. This decides whether it was written so."""
+    def _judged(self, number: int, texts: list[str], quoted: list[str]) -> list[str] | None:
+        """A row can be read with quotes as quoting. This decides whether it was written so. None if nothing shows."""
         plain = list(map(self._split, texts))
-        if plain == [quoted] or any(len(cells) != self._width for cells in plain):
+        is_short = len(texts) == 1 and len(plain[0]) < self._width and not self._legacy  # its last cells are left out
+        if plain == [quoted] or (any(len(cells) != self._width for cells in plain) and not is_short):
             return quoted
         if any('"' in cell for cell in quoted) and re.search(r'[^\t\n"]""|""[^\t\n"]', "".join(texts)):
+            self._writer_quotes = True
             return quoted  # doubled quotes inside a cell
-        doubt = f"the quotes in line {number} of {self._path} could be quoting, or part of the text"
-        if len(texts) > 1 and self._width > 1 and all(cell.strip('" ') for cells in plain for cell in cells):
-            raise BatchError(f"{doubt}, which makes one row or {len(texts)}; set quoting to true or false")
         if len(texts) == 1:
             changed = [cell for cell, written in zip(quoted, plain[0], strict=False) if cell != written]
-            if len(quoted) < self._width or not any(re.search('[,"]|^$', cell) for cell in changed):
+            if len(quoted) < len(plain[0]) or not any(re.search('[,"]|^$', cell) for cell in changed):
                 return plain[0]  # nothing in them needs quoting. Excel quotes a comma, even here
-        if self.warns:
-            self.warns = False
-            log.warning("Taking them as quoting: %s. Set quoting to true or false", doubt)
+            return quoted if self._writer_quotes or self._legacy else None
+        could_be_rows = self._width > 1 and all(cell.strip('" ') for cells in plain for cell in cells)
+        if could_be_rows or not (self._writer_quotes or self._legacy):
+            raise BatchError(
+                f"the quotes in line {number} of {self._path} could be quoting, or part of the text, which makes one "
+                f"row or {len(texts)}; set quoting to true or false"
+            )
         return quoted

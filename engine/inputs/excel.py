@@ -5,27 +5,31 @@ import datetime
 import itertools
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...model.errors import BatchError, brief
+from . import number_formats
 from .streams import Record, seekable
-from .table import HEADER_WITHIN, Row, Wanted, filled, has_columns, is_title, no_columns, records
+from .table import HEADER_WITHIN, Reading, Row, filled, has_columns, is_title, no_columns, records
 
 MAX_UNPACKED_BYTES = 1 << 30  # a workbook's texts are all held in memory
+MAX_PIPED_BYTES = 1 << 28
+MAX_ROWS = 1 << 20  # Excel's own
+MAX_CELLS = 1 << 26  # with the empty ones before a row's last
 
 
-def read_excel(stream: Any, path: str, wanted: Wanted, sheet: str | None) -> Iterator[Record]:
-    with seekable(stream) as stream:
+def read_excel(stream: Any, path: str, reading: Reading) -> Iterator[Record]:
+    with seekable(stream, path, MAX_PIPED_BYTES) as stream:
         try:
             with (
                 contextlib.closing(_open(stream, path, values=True)) as book,
                 contextlib.closing(_open(stream, path, values=False)) as formulas,
             ):
-                chosen, at = _find_sheet(book, path, wanted, sheet)
-                rows = itertools.islice(_checked_rows(chosen, formulas[chosen.title]), at, None)
+                chosen, at = _find_sheet(book, path, reading)
+                rows = itertools.islice(_checked_rows(chosen, formulas[chosen.title], path, reading), at, None)
                 _, titles, _ = next(rows)
-                yield from records(path, titles, rows)
+                yield from records(path, titles, rows, reading)
         except BatchError:
             raise
         except Exception as error:  # of zipfile, the XML parser or openpyxl
@@ -45,22 +49,24 @@ def _open(stream: Any, path: str, *, values: bool) -> Any:
         return openpyxl.load_workbook(stream, read_only=True, data_only=values)
 
 
-def _find_sheet(book: Any, path: str, wanted: Wanted, name: str | None) -> tuple[Any, int]:
+def _find_sheet(book: Any, path: str, reading: Reading) -> tuple[Any, int]:
     """The one that has the wanted columns, and the index of its header."""
+    name = reading.sheet
     sheets = [sheet for sheet in book.worksheets if name in (None, sheet.title)]
     if not sheets:
         raise BatchError(f"{path} has no sheet {brief(name)}; it has {brief(book.sheetnames, 200)}")
-    found = [(sheet, at) for sheet in sheets if (at := _header_row(sheet, path, wanted)) is not None]
+    found = [(sheet, at) for sheet in sheets if (at := _header_row(sheet, path, reading)) is not None]
     if not found:
-        raise no_columns(path, wanted, next((cells for _, cells, _ in _rows(sheets[0]) if filled(cells)), []))
+        raise no_columns(path, reading.wanted, list(filter(filled, _head(sheets[0], path, reading))))
     if len(found) > 1:
         titles = brief([sheet.title for sheet, _ in found], 200)
         raise BatchError(f"the sheets {titles} of {path} each have those columns; set sheet to one of them")
     return found[0]
 
 
-def _header_row(sheet: Any, path: str, wanted: Wanted) -> int | None:
-    head = [cells for _, cells, _ in itertools.islice(_rows(sheet), HEADER_WITHIN)]
+def _header_row(sheet: Any, path: str, reading: Reading) -> int | None:
+    wanted = reading.wanted
+    head = _head(sheet, path, reading)
     found = [at for at, cells in enumerate(head) if has_columns(cells, wanted)]
     if not found:
         return None
@@ -69,33 +75,47 @@ def _header_row(sheet: Any, path: str, wanted: Wanted) -> int | None:
     return next((at for at in found[1:] if is_title(path, first, head[at], wanted)), found[0])
 
 
-def _rows(sheet: Any) -> Iterator[Row]:
+def _head(sheet: Any, path: str, reading: Reading) -> list[list[str]]:
+    rows = itertools.islice(_rows(sheet, path), HEADER_WITHIN)
+    return [[_as_text(cell, reading.legacy) for cell in cells] for cells in rows]
+
+
+def _rows(sheet: Any, path: str) -> Iterator[Sequence[Any]]:
+    """openpyxl makes up each row and cell that the file skips."""
     sheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
-    for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-        yield number, list(map(_as_text, values)), None
+    total = 0
+    for number, cells in enumerate(sheet.iter_rows(), start=1):
+        total += len(cells)
+        if number > MAX_ROWS or total > MAX_CELLS:
+            raise BatchError(f"{path} is over the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells; save it as CSV")
+        yield cells
 
 
-def _checked_rows(sheet: Any, formulas: Any) -> Iterator[Row]:
+def _checked_rows(sheet: Any, formulas: Any, path: str, reading: Reading) -> Iterator[Row]:
     """A program that writes a formula may not compute it, and then the cell only looks empty."""
-    sheet.reset_dimensions()
-    formulas.reset_dimensions()
-    for number, (cells, written) in enumerate(zip(sheet.iter_rows(), formulas.iter_rows(), strict=True), start=1):
+    for number, (cells, written) in enumerate(zip(_rows(sheet, path), _rows(formulas, path), strict=True), start=1):
         error = None
         for cell, formula in zip(cells, written, strict=True):
             if formula.data_type == "f" and cell.value is None and cell.data_type == "n":
                 error = f"the formula in {formula.coordinate} has no saved value; save the workbook from a spreadsheet"
-        yield number, [_as_text(cell.value) for cell in cells], error
+        if cells or number <= HEADER_WITHIN:
+            yield number, [_as_text(cell, reading.legacy) for cell in cells], error
 
 
-def _as_text(value: Any) -> str:
-    from openpyxl.utils.escape import unescape
-
+def _as_text(cell: Any, legacy: bool) -> str:
+    value = cell.value
     if value is None:
         return ""
     if isinstance(value, bool):
         return str(value).upper()
+    if isinstance(value, str):
+        from openpyxl.utils.escape import unescape
+
+        value = unescape(value).replace("\r\n", "\n")
+    if not legacy and (text := number_formats.shown(value, cell.number_format)) is not None:
+        return text
     if isinstance(value, float):
-        return f"{value:.15g}"  # as many digits as Excel shows
+        return number_formats.general(value)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
-    return unescape(str(value)).replace("\r\n", "\n")
+    return str(value)

@@ -1,5 +1,6 @@
 """Reads JSON records: one a line, or the items of an array, or indented objects one after another."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 from ...model.errors import BatchError, brief
 from .streams import MAX_LINE, TOO_LONG, Lines, Record
+from .table import Reading, has_columns
 
 MAX_DEPTH = 128
 
@@ -14,7 +16,39 @@ STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
 _TOKEN = re.compile(STRING + r'|["\[\]{},]')
 
 
-def read_json(lines: Lines, path: str) -> Iterator[Record]:
+def read_json(lines: Lines, path: str, reading: Reading) -> Iterator[Record]:
+    """Data sets also come as one object, with the records in a list beside notes on them."""
+    records = _records(lines, path)
+    head = list(itertools.islice(records, 1))
+    lists = [] if reading.legacy or not head else _lists_of_records(head[0].fields, reading)
+    if lists:
+        head += itertools.islice(records, 1)
+    if not lists or len(head) > 1:
+        yield from itertools.chain(head, records)
+    elif len(lists) > 1:
+        raise BatchError(f"{path} has records under each of {brief(lists, 200)}; give each list a file of its own")
+    else:
+        yield from (_record(number, item) for number, item in enumerate(head[0].fields[lists[0]], start=1))
+
+
+def _lists_of_records(fields: dict[str, Any], reading: Reading) -> list[str]:
+    """Their keys. None, if the object is itself a record."""
+
+    def is_record(item: object) -> bool:
+        return isinstance(item, dict) and has_columns(item, reading.wanted)
+
+    if is_record(fields):
+        return []
+    return [key for key, value in fields.items() if isinstance(value, list) and any(map(is_record, value))]
+
+
+def _record(number: int, value: object) -> Record:
+    if isinstance(value, dict):
+        return Record(number, number, value)
+    return Record(number, number, {}, f'it must be a JSON object like {{"prompt": "..."}}, not {brief(value)}')
+
+
+def _records(lines: Lines, path: str) -> Iterator[Record]:
     head = lines.peek(1)
     if head and not head[0].rstrip().endswith("}"):  # only then is a second line needed, which a pipe may withhold
         head = lines.peek(2)
@@ -27,10 +61,7 @@ def read_json(lines: Lines, path: str) -> Iterator[Record]:
         try:
             if fault := lines.fault(text):
                 raise ValueError(fault)
-            fields = parse(text.strip())
-            if not isinstance(fields, dict):
-                raise ValueError(f'it must be a JSON object like {{"prompt": "..."}}, not {brief(fields)}')
-            record = Record(number, number, fields)
+            record = _record(number, parse(text.strip()))
         except ValueError as error:
             record = Record(number, number, {}, str(error))
         yield record

@@ -7,22 +7,28 @@ from typing import Any
 from ...model.errors import BatchError, brief
 from .reader import TEXT_COLUMN
 from .streams import Record
+from .table import Reading, has_columns, no_columns
+
+_NAME = "the DataFrame"
 
 
 class Rows:
     """Like `Reader`. A row is a mapping of fields, a prompt's text, or a conversation."""
 
-    format = "jsonl"
-
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Any, reading: Reading) -> None:
+        self.format = "dataframe"
         if hasattr(table, "iterrows"):  # pandas
-            if not table.columns.is_unique:
-                raise BatchError("the DataFrame has two columns of one name; rename one")
-            table = table.to_dict("records")
+            table = _of_pandas(table, reading)
         elif hasattr(table, "to_dicts"):  # Polars
+            _checked(table.columns, reading)
             table = table.to_dicts()
-        elif hasattr(table, "to_pylist"):  # Arrow
+        elif hasattr(table, "to_pylist") and hasattr(table, "column_names"):  # Arrow
+            table = table.rename_columns(_checked(table.column_names, reading)).to_pylist()
+        elif hasattr(table, "to_pylist"):  # one of its arrays
+            self.format = "jsonl"
             table = table.to_pylist()
+        elif not hasattr(table, "column_names"):  # which a Hugging Face data set has
+            self.format = "jsonl"
         if isinstance(table, Mapping | bytes) or not isinstance(table, Iterable):
             raise BatchError(f"the input is a path, a list of rows or a DataFrame, not {brief(table)}")
         self._rows = list(table)
@@ -37,6 +43,21 @@ class Rows:
                 yield Record(number, number, fields)
             else:
                 yield Record(number, number, {}, f"a row is a mapping, a text or a conversation, not {brief(row)}")
+
+
+def _of_pandas(table: Any, reading: Reading) -> list[dict[str, Any]]:
+    """An index that has a name is a column too."""
+    named = [name for name in table.index.names if name is not None and name not in table.columns]
+    if named and not reading.legacy:
+        table = table.reset_index(named)
+    return table.set_axis(_checked(table.columns, reading), axis="columns").to_dict("records")
+
+
+def _checked(columns: Iterable[object], reading: Reading) -> list[str]:
+    names = reading.distinct(_NAME, list(map(str, columns)))
+    if names and not (has_columns(names, [*reading.wanted, ["body"]]) or reading.legacy):  # OpenAI's lines have a body
+        raise no_columns(_NAME, reading.wanted, [names])
+    return names
 
 
 def as_json(value: Any) -> Any:

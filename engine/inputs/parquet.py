@@ -6,24 +6,25 @@ from typing import Any
 
 from ...model.errors import BatchError
 from .streams import Record, seekable
-from .table import Wanted, check_names, has_columns, no_columns
+from .table import Reading, has_columns, no_columns
+
+MAX_PIPED_BYTES = 1 << 30
 
 
-def read_parquet(stream: Any, path: str, wanted: Wanted) -> Iterator[Record]:
+def read_parquet(stream: Any, path: str, reading: Reading) -> Iterator[Record]:
     try:
         import pyarrow.parquet
     except ImportError:
         raise BatchError("reading Parquet needs the extra `parquet`: pip install pyarrow") from None
-    with seekable(stream) as stream:
+    with seekable(stream, path, MAX_PIPED_BYTES) as stream:
         try:
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             count = 0
-            names = file.schema_arrow.names
-            check_names(path, names)
-            if not has_columns(names, wanted):
-                raise no_columns(path, wanted, names)
+            names = reading.distinct(path, file.schema_arrow.names)
+            if not has_columns(names, reading.wanted):
+                raise no_columns(path, reading.wanted, [names])
             for batch in file.iter_batches(batch_size=256):
-                for row in batch.to_pylist(maps_as_pydicts="strict"):
+                for row in batch.rename_columns(names).to_pylist(maps_as_pydicts="strict"):
                     count += 1
                     yield Record(count, count, _as_json(row))
         except BatchError:

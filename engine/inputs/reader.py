@@ -12,7 +12,7 @@ from .excel import read_excel
 from .json import read_json
 from .parquet import read_parquet
 from .streams import Lines, Record, open_bytes
-from .table import HEADER_WITHIN, Wanted
+from .table import HEADER_WITHIN, Reading
 
 log = logging.getLogger("headrace")
 
@@ -26,27 +26,17 @@ _BY_SUFFIX = {
     ".xlsx": "xlsx",
 }
 TABLES_OF_TEXT = ("csv", "tsv", "xlsx")  # their cells have no types
+TABLES = (*TABLES_OF_TEXT, "parquet", "dataframe")
 TEXT_COLUMN = "prompt"  # the one field of a line of plain text
 
 
 class Reader:
     """`format` is known once the first record has been read."""
 
-    def __init__(
-        self,
-        path: str,
-        input_format: str | None,
-        encoding: str | None,
-        wanted: Wanted,
-        *,
-        quoting: bool | None = None,
-        sheet: str | None = None,
-    ) -> None:
-        self._quoting = quoting
-        self._sheet = sheet
+    def __init__(self, path: str, input_format: str | None, encoding: str | None, reading: Reading) -> None:
         self._path = path
         self._encoding = encoding
-        self._wanted = wanted
+        self._reading = reading
         self._suffix = PurePath(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.lower())).suffix
         self.format = input_format or _BY_SUFFIX.get(self._suffix)
 
@@ -60,17 +50,17 @@ class Reader:
             if self.format in ("parquet", "xlsx"):
                 self._check_options()
                 if self.format == "parquet":
-                    yield from read_parquet(stream, self._path, self._wanted)
+                    yield from read_parquet(stream, self._path, self._reading)
                 else:
-                    yield from read_excel(stream, self._path, self._wanted, self._sheet)
+                    yield from read_excel(stream, self._path, self._reading)
                 return
             lines = Lines(stream, head, self._encoding)
             self.format = self.format or self._sniff(lines, quiet)
             self._check_options()
             if self.format == "jsonl":
-                yield from read_json(lines, self._path)
+                yield from read_json(lines, self._path, self._reading)
             elif self.format != "text":
-                yield from read_delimited(lines, self._path, self._wanted, self._quoting, quiet)
+                yield from read_delimited(lines, self._path, self._reading)
             else:
                 for number, text in lines:
                     if fault := lines.fault(text):
@@ -79,9 +69,9 @@ class Reader:
                         yield Record(number, number, {TEXT_COLUMN: text.removesuffix("\n")})
 
     def _check_options(self) -> None:
-        if self._sheet is not None and self.format != "xlsx":
+        if self._reading.sheet is not None and self.format != "xlsx":
             raise BatchError(f"sheet is for an Excel workbook, and {self._path} is {self.format}; leave it unset")
-        if self._quoting is not None and self.format not in ("csv", "tsv"):
+        if self._reading.quoting is not None and self.format not in ("csv", "tsv"):
             raise BatchError(f"quoting is for CSV and TSV, and {self._path} is {self.format}; leave it unset")
 
     def count(self) -> int | None:
@@ -99,8 +89,8 @@ class Reader:
         if any(map(like_json, lines.peek(1))):
             return "jsonl"
         head = lines.peek(HEADER_WITHIN)
-        header = find_header(head, self._wanted, self._path)
-        if [TEXT_COLUMN] not in map(list, self._wanted) or (header and _is_surely_a_table(head, header)):
+        header = find_header(head, self._reading.wanted, self._path)
+        if [TEXT_COLUMN] not in map(list, self._reading.wanted) or (header and _is_surely_a_table(head, header)):
             return "csv"
         if header or any(map(like_json, head)):
             other = "csv" if header else "jsonl"

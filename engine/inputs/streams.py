@@ -5,7 +5,6 @@ import collections
 import contextlib
 import io
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -93,13 +92,19 @@ def open_bytes(path: str) -> Iterator[tuple[Any, bytes]]:
 
 
 @contextlib.contextmanager
-def seekable(stream: Any) -> Iterator[Any]:
-    """For a format whose index is at its end."""
+def seekable(stream: Any, path: str, limit: int) -> Iterator[Any]:
+    """For a format whose index is at its end. Up to `limit` bytes of a pipe or a compressed file go to the disk."""
     if stream.seekable():
         yield stream
         return
     with tempfile.TemporaryFile() as spool:
-        shutil.copyfileobj(stream, spool)
+        while data := stream.read(1 << 20):
+            if spool.tell() + len(data) > limit:
+                raise BatchError(
+                    f"{path} is over the limit of {limit >> 20:,} MiB for such an input when it is piped or "
+                    "compressed; give it as a plain file"
+                )
+            spool.write(data)
         spool.seek(0)
         yield spool
 

@@ -1,8 +1,10 @@
 """What all tables share: telling the header from a title, and making rows into records."""
 
+import collections
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from ...model.errors import BatchError, brief
 from .streams import Record
@@ -11,6 +13,36 @@ HEADER_WITHIN = 50  # lines; a title and notes may stand above it
 
 Wanted = Sequence[Sequence[str]]  # a header has every column of one of these sets
 Row = tuple[int, list[str], str | None]  # its line, its cells, and why it can't be read
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a caller asks of an input."""
+
+    wanted: Wanted
+    also_read: tuple[str, ...] = ()  # columns that it reads if they are there
+    quoting: bool | None = None
+    sheet: str | None = None
+    legacy: bool = False  # see `core/legacy.py`
+
+    def distinct(self, path: str, names: Sequence[str]) -> list[str]:
+        """A name that is repeated gets a number, unless the caller would have to choose between the two."""
+        used = {fold(name) for columns in (*self.wanted, self.also_read) for name in columns}
+        taken = set(names)
+        counts = collections.Counter[str]()
+        kept = set()
+        renamed = []
+        for name in names:
+            counts[fold(name)] += 1
+            if counts[fold(name)] > 1 and fold(name) in used:
+                raise BatchError(f"{path} has two columns named {brief(name)}; rename one")
+            if name in kept:
+                numbered = (f"{name}_{number}" for number in itertools.count(counts[fold(name)]))
+                name = next(each for each in numbered if each not in taken and fold(each) not in used)
+            taken.add(name)
+            kept.add(name)
+            renamed.append(name)
+        return renamed
 
 
 def fold(name: str) -> str:
@@ -45,25 +77,20 @@ def _places(cells: Sequence[str], wanted: Wanted) -> list[int]:
     return [at for at, cell in enumerate(cells) if fold(cell) in names]
 
 
-def no_columns(path: str, wanted: Wanted, found: object) -> BatchError:
+def no_columns(path: str, wanted: Wanted, rows: Sequence[Sequence[str]]) -> BatchError:
+    """`rows` are those that might have been the header."""
+    lacking = [[name for name in wanted[0] if not has_columns(cells, [[name]])] for cells in rows or [[]]]
+    missing = min(lacking, key=len)
+    found = list(rows[lacking.index(missing)]) if rows else []
     return BatchError(
-        f"{path} has no header with the column {' and '.join(map(repr, wanted[0]))}; it begins {brief(found, 200)}. "
+        f"{path} has no header with the column {' and '.join(map(repr, missing))}; it has {brief(found, 200)}. "
         "Set prompt_column or template to name its columns"
     )
 
 
-def check_names(path: str, names: list[str]) -> None:
-    seen = set()
-    for name in map(fold, names):
-        if name in seen:
-            raise BatchError(f"{path} has two columns named {brief(name)}; rename one")
-        seen.add(name)
-
-
-def records(path: str, titles: list[str], rows: Iterable[Row]) -> Iterator[Record]:
+def records(path: str, titles: list[str], rows: Iterable[Row], reading: Reading) -> Iterator[Record]:
     """A row with no id gets its number among the rows, which a title or a cell of several lines doesn't change."""
-    names = [title.strip() or f"column_{i + 1}" for i, title in enumerate(titles)]
-    check_names(path, names)
+    names = reading.distinct(path, [title.strip() or f"column_{i + 1}" for i, title in enumerate(titles)])
     count = 0
     for number, cells, error in rows:
         if not error and (not filled(cells) or (len(names) > 1 and cells == titles)):
@@ -71,5 +98,9 @@ def records(path: str, titles: list[str], rows: Iterable[Row]) -> Iterator[Recor
         count += 1
         cells += [""] * (len(names) - len(cells))
         fields = {name: cell for name, title, cell in zip(names, titles, cells, strict=False) if title.strip() or cell}
-        fields |= {f"column_{i + 1}": cell for i, cell in enumerate(cells) if i >= len(names) and cell}
+        for at in (at for at in range(len(names), len(cells)) if cells[at]):
+            name = f"column_{at + 1}"
+            while name in fields:
+                name += "_"
+            fields[name] = cells[at]
         yield Record(number, count, {} if error else fields, error)

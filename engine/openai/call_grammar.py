@@ -6,7 +6,7 @@ from typing import Any
 
 from ..common.options import StructuredOutputsParams
 from ..text.grammar import answer_rules, json_rule, literal
-from .calls import BARE_START, CLOSE, GEMMA_CLOSE, GEMMA_OPEN, LIST_MARKS, OPEN, PYTHON_TAG
+from .calls import BARE_START, CLOSE, FUNCTION, GEMMA_CLOSE, GEMMA_OPEN, LIST_MARKS, OPEN, PYTHON_TAG
 from .tools import Parameter, Schema, ToolUse
 
 Rules = dict[str, str]
@@ -50,6 +50,8 @@ def reply_rules(use: ToolUse, form: StructuredOutputsParams | None) -> Rules:
             calls.append("bare")
         more = " (GAP? marked)*" if use.parallel else ""
         return {"start": f"answer | marked{more}", "marked": " | ".join(calls)} | rules
+    if not use.legacy:
+        ways.append((literal(FUNCTION), f"function_rest GAP? {literal(CLOSE)}"))
     if use.bare:
         for index, name in enumerate(use.schemas):
             rules[f"BARE_{index}"] = f"/{BARE_START}/ {literal(_quoted(name))}"
@@ -87,10 +89,11 @@ def _call_rules(use: ToolUse) -> Rules:
         prefixed.append(f"{literal(f'call:{name}')} arguments_{index}")
         parameters = _parameters(schema, f"parameter_{index}", rules) if strict else "any_parameter*"
         if parameters is not None and _fits_a_tag(name):
-            opening = literal(f"<function={name}>\n")
+            opening = literal(f"{name}>\n")
             functions.append(f'{opening} {parameters} "</function>"')
     rules["call"] = f"/{BARE_START}/ ({' | '.join(calls)})"
-    rules["function"] = " | ".join(functions) or "call"
+    rules["function_rest"] = " | ".join(functions) or "call"
+    rules["function"] = f"{literal(FUNCTION)} function_rest" if functions else "call"
     rules["prefixed"] = " | ".join(prefixed)
     rules["named"] = " | ".join(named)
     return rules

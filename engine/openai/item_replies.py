@@ -12,7 +12,7 @@ from .requests import CHAT, ApiRequest
 from .responses import Json, Replier
 
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}  # the one part that an item of each type has
-_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
 
 
 class ItemsReplier:
@@ -21,6 +21,7 @@ class ItemsReplier:
     def __init__(self, request: ApiRequest, name: str, model: str, frontend: Frontend) -> None:
         self._chat = Replier(dataclasses.replace(request, url=CHAT, stream=True), name, model, frontend)
         self._name = name
+        self._caching = frontend.caching
         self._closing_tag = frontend.tokenizer.think_ids[1] if frontend.tokenizer.think_ids else None
         self._items: list[Json] = []
         self._open: Json | None = None  # the item whose text is still coming
@@ -114,12 +115,12 @@ class ItemsReplier:
         return taken
 
     def _add_call(self, call: Json) -> list[Json]:
-        name = call["function"]["name"]
-        arguments = call["function"]["arguments"]
-        events = self._begin("function_call", call_id=call["id"], name=name, arguments="")
-        self._items[-1]["arguments"] = arguments
-        events.append(self._about_item("function_call_arguments.delta", delta=arguments))
-        events.append(self._about_item("function_call_arguments.done", name=name, arguments=arguments))
+        kind, key = ("custom_tool_call", "input") if "custom" in call else ("function_call", "arguments")
+        fields = call.get("custom") or call["function"]
+        events = self._begin(kind, call_id=call["id"], **fields | {key: ""})
+        self._items[-1][key] = fields[key]
+        events.append(self._about_item(f"{kind}_{key}.delta", delta=fields[key]))
+        events.append(self._about_item(f"{kind}_{key}.done", name=fields["name"], **{key: fields[key]}))
         return events + self._end("completed")
 
     def _end(self, status: str) -> list[Json]:
@@ -147,11 +148,12 @@ class ItemsReplier:
         events = [] if self._items else self._begin_text("message")
         events += self._end(status)
         prompt = len(last.prompt_token_ids)
+        written = prompt - last.num_cached_tokens if self._caching else 0
         self._response["status"] = status
         self._response["incomplete_details"] = {"reason": "max_output_tokens"} if cut_short else None
         self._response["usage"] = {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": last.num_cached_tokens},
+            "input_tokens_details": {"cached_tokens": last.num_cached_tokens, "cache_write_tokens": written},
             "output_tokens": self._output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt + self._output_tokens,

@@ -1,6 +1,7 @@
 """Reads OpenAI's request bodies, for chat completions and completions."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
@@ -17,7 +18,8 @@ from ..core.prompts import CHAT_KEYS, Prompt
 from ..text.conversation import is_empty
 from .call_grammar import reply_rules
 from .calls import OPEN
-from .tools import ToolUse
+from .fitting import fitted
+from .tools import ToolUse, offered
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -33,10 +35,9 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "spaces_between_special_tokens": (True,),
-    "verbosity": ("medium",),
 } | dict.fromkeys(
     (
-        *("functions", "function_call", "suffix", "prediction", "web_search_options"),
+        *("functions", "function_call", "suffix", "web_search_options"),
         *("logprob_token_ids", "chat_template", "logits_processors"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "typical_p", "num_beams", "do_sample"),
     ),
@@ -45,7 +46,8 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 # Fields that change nothing in a reply.
 LABELS = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "client_metadata"),
+    "prediction",  # a guess at the reply, which may only speed it up
 )
 # Settings that a body has and a plain batch line doesn't, since there such names are a user's own data.
 _BODY_UNIMPLEMENTED = {"priority": (0,), "return_tokens_as_token_ids": (False,), "documents": ()}
@@ -157,6 +159,8 @@ def sampling_params(fields: Mapping[str, Any], defaults: SamplingParams) -> Samp
     for key in ("max_new_tokens", "max_completion_tokens"):
         if key in given:
             settings["max_tokens"] = given[key]
+    if settings.get("top_p") == 0 and settings["top_p"] is not False:  # OpenAI's way to keep only the likeliest token
+        settings["top_p"] = sys.float_info.min
     if given.get("top_logprobs") and given.get("logprobs") is not True:
         raise OptionError("top_logprobs needs logprobs to be true")
     if isinstance(given.get("logprobs"), bool):
@@ -186,13 +190,16 @@ class ApiRequest:
     pooling: PoolingParams | None = None  # of a request for embeddings
     base64: bool = False  # those are sent as bytes
     repeated: dict[str, Any] | None = None  # of a request for /v1/responses: the settings that its reply repeats
+    drops_turns: bool = False  # the oldest, if the conversation is too long
 
     def for_model(self, frontend: Frontend) -> "ApiRequest":
         """With what the chat template shows of how the model makes calls."""
         if not self.tools:
             return self
         template = frontend.tokenizer.chat_template.source(with_tools=True)
-        tools = dataclasses.replace(self.tools, bare=OPEN not in template, short_ids="[TOOL_CALLS]" in template)
+        tools = dataclasses.replace(
+            self.tools, bare=OPEN not in template, short_ids="[TOOL_CALLS]" in template, legacy=frontend.legacy
+        )
         return dataclasses.replace(self, tools=tools)
 
     def prepare(
@@ -203,7 +210,11 @@ class ApiRequest:
         prompt = {**prompt, "cache_salt": self.cache_salt} if self.cache_salt else prompt
         if self.pooling is not None:
             return embedding.prepare(frontend, prompt, self.pooling, max_len, adapter)
-        prepared = frontend.prepare(prompt, params, max_len, adapter=adapter)
+
+        def prepare(prompt: Prompt) -> Prepared:
+            return frontend.prepare(prompt, params, max_len, adapter=adapter)
+
+        prepared = fitted(prompt, prepare, max_len) if self.drops_turns else prepare(prompt)
         changes: dict[str, Any] = {"shows_calls": bool(self.tools), "stops_anywhere": self.url == COMPLETIONS}
         if self.tools and self.tools.constrained:
             changes["grammar"] = frontend.grammars.compile_calls(reply_rules(self.tools, self.content_form))
@@ -215,6 +226,9 @@ def make_request(url: str, prompts: list[Prompt], fields: Mapping[str, Any], def
     params = sampling_params(fields, defaults)
     form = params.structured_outputs
     tools = ToolUse.of(fields, formatted=form is not None)
+    if fields.get("tools"):  # as the template is to see them
+        functions, _, _ = offered(fields)
+        prompts = [{**prompt, "tools": functions} for prompt in prompts if isinstance(prompt, Mapping)]
     token_ids = checked(_Reply, fields).return_token_ids or not params.detokenize
     if not tools:
         return ApiRequest(url, prompts, params, token_ids)

@@ -127,10 +127,14 @@ class Replier:
         number = choice.calls
         choice.calls += 1
         name = "call_" + hashlib.blake2b(f"{self._name} {index} {number}".encode(), digest_size=12).hexdigest()
-        if self._request.tools and self._request.tools.short_ids:
-            name = short_id(name)
-        entry: Json = {"id": name, "type": "function", "function": call._asdict()}
-        return entry | {"index": number} if self._request.stream else entry
+        tools = self._request.tools
+        assert tools is not None
+        entry = {"id": short_id(name) if tools.short_ids else name, **tools.offers[call.name].call(call.arguments)}
+        if self._request.stream:
+            entry["index"] = number
+            if "custom" in entry:  # OpenAI's client allows a chunk no type but `function`
+                del entry["type"]
+        return entry
 
     def _choice(self, prompt: int, result: RequestOutput, output: CompletionOutput) -> Json:
         request = self._request

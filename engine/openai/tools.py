@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import operator
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...model.errors import RequestError, brief
+from .offers import Offer, as_functions
 
 MAX_TOOLS = 128
 # Keywords of a schema that allow any value.
@@ -26,30 +28,56 @@ class ToolUse:
     formatted: bool = False  # a response format binds the content
     bare: bool = True  # a call may be JSON with no mark before it, as Llama 3's are
     short_ids: bool = False  # the template wants Mistral's ids
+    offers: dict[str, Offer] = field(default_factory=dict)  # what each function is to the client
+    legacy: bool = False
 
     @staticmethod
     def of(fields: Mapping[str, Any], formatted: bool = False) -> "ToolUse | None":
         """From `tools`, `tool_choice` and `parallel_tool_calls`. None if the reply is to be plain text."""
-        tools = fields.get("tools") or []
-        choice = fields.get("tool_choice") or "auto"
+        tools, choice, offers = offered(fields)
         parallel = fields.get("parallel_tool_calls", True)
-        if not isinstance(tools, list) or len(tools) > MAX_TOOLS or not isinstance(parallel, bool):
-            raise RequestError(f"tools must be a list of at most {MAX_TOOLS}, and parallel_tool_calls true or false")
+        if not isinstance(parallel, bool):
+            raise RequestError("parallel_tool_calls must be true or false")
         schemas = dict(map(_function, tools))
         strict = frozenset(tool["function"]["name"] for tool in tools if tool["function"].get("strict"))
         match choice:
             case "none" | "auto" if choice == "none" or not tools:
                 return None
             case "auto" | "required" if tools:
-                return ToolUse(schemas, choice == "required", parallel, strict, formatted)
-            case {"type": "function", "function": {"name": str(name)}} if name in schemas:
-                return ToolUse({name: schemas[name]}, True, False, strict, formatted)
+                return ToolUse(schemas, choice == "required", parallel, strict, formatted, offers=offers)
+            case {"type": "function", "function": {"name": str(name)}}:
+                return ToolUse({name: schemas[name]}, True, False, strict, formatted, offers=offers)
         raise RequestError(f"tool_choice={brief(choice)} must be none, auto, required, or a function among tools")
 
     @property
     def constrained(self) -> bool:
         """Whether a grammar guides the reply."""
         return self.required or self.formatted or bool(self.strict)
+
+    @property
+    def allows_slips(self) -> bool:
+        """A grammar leaves none to allow for."""
+        return not (self.constrained or self.legacy)
+
+    def function_named(self, name: object) -> str:
+        """A model may leave out a namespace, or make one up. Raises `ValueError` unless one function is meant."""
+        if isinstance(name, str) and name in self.schemas:
+            return name
+        if not isinstance(name, str) or not self.allows_slips:
+            raise ValueError
+        last = re.split("[.:]", name.strip(" \"'"))[-1]
+        (meant,) = (key for key in self.schemas if self.offers.get(key, Offer(key)).name == last)
+        return meant
+
+
+def offered(fields: Mapping[str, Any]) -> tuple[list[Any], object, dict[str, Offer]]:
+    """`as_functions` of a body's `tools` and `tool_choice`."""
+    tools = fields.get("tools") or []
+    if isinstance(tools, list) and len(tools) <= MAX_TOOLS:
+        functions, choice, offers = as_functions(tools, fields.get("tool_choice") or "auto")
+        if len(functions) <= MAX_TOOLS:
+            return functions, choice, offers
+    raise RequestError(f"tools must be a list of at most {MAX_TOOLS}")
 
 
 def _function(tool: Any) -> tuple[str, Schema]:
@@ -69,11 +97,9 @@ class Parameter:
     def __init__(self, function: Schema, key: str) -> None:
         properties = function.get("properties")
         self.schema = properties.get(key) if isinstance(properties, dict) else None
-        self._nodes = _nodes(self.schema, function)
-        self.words = [value for node in self._nodes for value in _values(node) if isinstance(value, str)]
-        self.types = [kind for node in self._nodes for kind in _listed(node.get("type", []))]
-        if self.words:
-            self.types.append("string")
+        self._nodes = nodes_of(self.schema, function)
+        self.words = _words(self._nodes)
+        self.types = types_of(self._nodes)
 
     def allows_any(self, kind: str) -> bool:
         """Whether every value of a JSON type fits."""
@@ -111,7 +137,15 @@ def _values(node: Schema) -> list[Any]:
     return [node["const"]] if "const" in node else _listed(node.get("enum", []))
 
 
-def _nodes(schema: Any, root: Schema) -> list[Schema]:
+def _words(nodes: list[Schema]) -> list[str]:
+    return [value for node in nodes for value in _values(node) if isinstance(value, str)]
+
+
+def types_of(nodes: list[Schema]) -> list[Any]:
+    return [kind for node in nodes for kind in _listed(node.get("type", []))] + ["string"] * bool(_words(nodes))
+
+
+def nodes_of(schema: Any, root: Schema) -> list[Schema]:
     """A schema, its alternatives, and what its references into `root` name."""
     nodes = []
     pending = [schema]

@@ -10,7 +10,7 @@ from ..common.options import SamplingParams
 from ..core.frontend import Frontend
 from ..inputs.reader import Reader
 from ..inputs.streams import Lines, open_bytes
-from ..inputs.table import fold
+from ..inputs.table import Reading, fold
 from ..llm import LLM
 
 log = logging.getLogger("headrace")
@@ -43,7 +43,7 @@ def _start(frontend: Frontend) -> list[int]:
 
 
 def _texts(frontend: Frontend, path: str) -> Iterator[str]:
-    reader = Reader(path, None, None, [[field] for field in _FIELDS])
+    reader = Reader(path, None, None, Reading([[field] for field in _FIELDS]))
     if reader.format is None:
         yield from _plain_text(path)
         return

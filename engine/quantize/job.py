@@ -80,7 +80,7 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
     assert checkpoint.source is not None
     identity = options.model_dump(exclude={"calibration", "evaluation", "overwrite"})
     identity |= engine.model_dump(include={"group_size", "quantize_head", "keep_dense", "tokenizer"})
-    identity |= {"model": fingerprint(checkpoint.source, weights=True), "method version": _METHOD_VERSION}
+    identity |= {"model": fingerprint(checkpoint.source, tensors.files), "method version": _METHOD_VERSION}
     identity["text"] = [None if ids is None else hashlib.sha256(ids.tobytes()).hexdigest() for ids in texts]
     with open_journal(target, identity, options.overwrite) as journal, out_of_memory_explained():
         taught, tested = texts

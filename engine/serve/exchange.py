@@ -19,7 +19,7 @@ from ..openai.item_replies import ItemsReplier
 from ..openai.requests import ApiRequest
 from ..openai.responses import Replier, token_counts
 from .refusals import Refusal, as_refusal, json_response
-from .service import Service
+from .service import Caller, Service
 
 _DISCONNECTED = 499
 
@@ -67,11 +67,12 @@ class Exchange(Response):
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> int:
         service = self._service
         full = Refusal(429, "queue_full", "the server's queue is full; try again shortly", {"Retry-After": "1"})
-        async with service.bodies.receive(Request(scope, receive)) as data:
+        incoming = Request(scope, receive)
+        async with service.bodies.receive(incoming) as data:
             if service.room <= 0:
                 raise full
             self._hold(1)
-            request, prepared, model = await asyncio.to_thread(service.read, self._url, data)
+            request, prepared, model = await asyncio.to_thread(service.read, self._url, data, Caller.of(incoming))
         if service.room < 0:  # another request turned out to be many
             raise full
         self._hold(len(prepared) * request.params.n - 1)

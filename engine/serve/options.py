@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -17,6 +17,8 @@ SMALL_BODY_BYTES = 64 << 10  # these stay outside it, so that stalled uploads ca
 BODY_SECONDS = 60
 HEADER_SECONDS = 20  # from connecting to the first whole header
 STALL_SECONDS = 75  # between requests, or reading nothing. Longer than clients keep a connection for reuse
+MAX_OPEN_FILES = 65_536  # that the command asks the system for
+SPARE_FILES = 64  # of the limit, which connections leave to the engine
 MAX_CHOICES = 128  # prompts times n, in one request
 MAX_EMBEDDINGS = 2048  # in one request, as with OpenAI
 # Running streams wait for a whole step, so it is smaller than an offline job's.
@@ -28,7 +30,14 @@ class ServeOptions(Options):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: Int = Field(default=8000, ge=0, le=65_535, description="0 takes any free one.")
     api_key: str | None = Field(
-        default=None, min_length=1, description="Required on all but /health. Unset: $HEADRACE_API_KEY, or else none."
+        default=None,
+        min_length=1,
+        description="Required on all but /health. Unset: $HEADRACE_API_KEY or $VLLM_API_KEY.",
+    )
+    allow_unauthenticated: bool = Field(default=False, description="Listen on a public address with no api_key.")
+    share_prefixes: Literal["caller", "user", "all"] = Field(
+        default="caller",
+        description="Among requests with the same key, address and user; with the same key and user; or among all.",
     )
     served_model_name: str | None = Field(default=None, min_length=1, description="Clients' name for the model.")
     max_queue: Int = Field(default=1024, ge=0, description="Sequences beyond max_num_seqs that wait; more get 429.")

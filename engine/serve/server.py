@@ -11,7 +11,7 @@ import uvicorn
 from ...model.errors import OptionError
 from ..llm import LLM
 from .app import make_app
-from .connections import Sweeper
+from .connections import Door, Sweeper
 from .guards import guarded
 from .options import STALL_SECONDS, ServeOptions
 from .refusals import Refusal
@@ -25,6 +25,10 @@ def bind(options: ServeOptions) -> socket.socket:
     listener = None
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
+        if not (options.api_key or options.allow_unauthenticated or ipaddress.ip_address(address[0]).is_loopback):
+            raise OptionError(
+                f"anyone who can reach {options.host} could use this server; set api_key, or else allow_unauthenticated"
+            )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -33,8 +37,6 @@ def bind(options: ServeOptions) -> socket.socket:
             listener.close()
         reason = getattr(error, "strerror", error)
         raise OptionError(f"can't listen on {options.host}:{options.port}: {reason}; change host or port") from None
-    if not options.api_key and not ipaddress.ip_address(address[0]).is_loopback:
-        log.warning("Anyone who can reach %s can use this server; set api_key", options.host)
     return listener
 
 
@@ -57,14 +59,21 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=int(options.drain_seconds) + 5,  # then those that don't read are cut off
         )
         super().__init__(config)
+        self._door = Door(self.server_state.connections)
 
     def _app(self) -> Any:
         self._service = Service(self._llm, self._options)
-        return guarded(make_app(self._service), self._options)
+        return self._door.guarded(guarded(make_app(self._service), self._options))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        host, port, *_ = (sockets or [])[0].getsockname()
+        (listener,) = sockets or []
+        listener.setblocking(False)
+        listener.listen(self.config.backlog)
+        await super().startup([])
+        protocol: Any = self.config.http_protocol_class
+        arguments = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
+        self._admitting = asyncio.create_task(self._door.admit(listener, lambda: protocol(**arguments)))
+        host, port, *_ = listener.getsockname()
         log.info("Serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port)
 
     async def on_tick(self, counter: int) -> bool:
@@ -78,6 +87,8 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._admitting.cancel()
+        await asyncio.wait([self._admitting])
         worker = self._service.worker
         seconds = self._options.drain_seconds
         log.info("Finishing the open requests, for up to %g s. A second signal stops at once", seconds)

@@ -1,7 +1,12 @@
 """What a server's requests share, and how each one's body is read."""
 
+import dataclasses
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from fastapi import Request
 
 from ...model.errors import RequestError, brief
 from ..async_llm import for_serving
@@ -22,6 +27,17 @@ class Work(NamedTuple):
     model: str  # the name that it asked for
 
 
+class Caller(NamedTuple):
+    key: str
+    address: str
+    forwarded: bool  # a proxy on this machine gave the address
+
+    @staticmethod
+    def of(request: Request) -> "Caller":
+        _, _, key = request.headers.get("authorization", "").partition(" ")
+        return Caller(key, request.client.host if request.client else "", "x-forwarded-for" in request.headers)
+
+
 class Service:
     """It is used on the event loop's thread, but for `read` and `convert_tokens`."""
 
@@ -36,11 +52,13 @@ class Service:
         self.bodies = Bodies()
         self.room = engine.limits.slots + options.max_queue  # for more sequences
         self._template_kwargs = options.default_chat_template_kwargs
+        self._sharing = options.share_prefixes
 
-    def read(self, url: str, data: bytearray) -> Work:
+    def read(self, url: str, data: bytearray, caller: Caller) -> Work:
         frontend = self.frontend
         body, model = self._parse(data)
         request = routes.parse_body(url, body, frontend.default_params, live=True).for_model(frontend)
+        request = dataclasses.replace(request, cache_salt=self._salt(caller, body, request.cache_salt))
         limit = MAX_EMBEDDINGS if url == EMBEDDINGS else MAX_CHOICES
         if len(request.prompts) * request.params.n > limit:
             raise RequestError(f"the prompts times n are over the limit of {limit}; send several requests")
@@ -48,6 +66,14 @@ class Service:
         prompts = map(self._with_defaults, request.prompts)
         prepared = [request.prepare(frontend, prompt, request.params, self.max_len, adapter) for prompt in prompts]
         return Work(request, prepared, model)
+
+    def _salt(self, caller: Caller, body: Mapping[str, Any], own: str | None) -> str | None:
+        """A reply's speed and `cached_tokens` show what was shared, which would confirm a guess at another's prompt."""
+        if self._sharing == "all":
+            return own
+        who = caller if self._sharing == "caller" else caller.key
+        names = [body.get(key) or None for key in ("user", "safety_identifier")]
+        return hashlib.sha256(json.dumps([who, names, own]).encode()).hexdigest()
 
     def convert_tokens(self, url: str, data: bytearray) -> dict[str, Any]:
         body, _ = self._parse(data)

@@ -9,6 +9,7 @@ from ...model.errors import ContextLengthError, RequestError
 from ..core.frontend import Frontend
 from ..core.prompts import CHAT_KEYS, given
 from ..openai.requests import checked, refuse_unknown
+from ..openai.tools import offered
 from ..text.interface import TokenizerInterface
 
 TOKENIZE = "/tokenize"
@@ -33,6 +34,8 @@ def prompt_to_tokenize(body: Mapping[str, Any]) -> dict[str, Any]:
     refuse_unknown(fields, frozenset((*_PROMPT_KEYS, "model", *_Tokenize.model_fields)), TOKENIZE)
     if "messages" in fields and fields.get("add_special_tokens") is False:  # a conversation never gets any
         del fields["add_special_tokens"]
+    if fields.get("tools"):
+        fields["tools"], _, _ = offered(fields)
     return {key: fields[key] for key in _PROMPT_KEYS if key in fields}
 
 

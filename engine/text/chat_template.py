@@ -1,34 +1,40 @@
 """Renders a conversation with a checkpoint's Jinja template, in a sandbox. Messages are only ever data."""
 
+import contextlib
 import datetime
 import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
-from ...checkpoints.files import MORE_TEMPLATES, read_json, read_text
+from ...checkpoints.files import MORE_TEMPLATES, Source
 from ...model.errors import CheckpointError, RequestError, brief
 from . import conversation
 from .conversation import Message
+from .markup import NO_MARKUP, Markup
 
 _CUT = "\0headrace: the reply goes on from here\0"
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _ARGUMENTS = frozenset(("messages", "tools", "add_generation_prompt"))
+_TRUSTED_ROLES = ("system", "developer", "assistant", "gpt", "model")  # their messages may hold markup
+# For a template that has no variable for it.
+_VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Give thorough, detailed answers."}
 
 
-def find_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+def find_templates(source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
     """A checkpoint's templates by name. `settings` is tokenizer_config.json, which a template's own file overrides."""
-    more = {path.stem: read_text(path) for path in sorted(folder.glob(MORE_TEMPLATES))}
-    if (path := folder / "chat_template.jinja").exists():
-        return more | {"default": read_text(path)}
-    found = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template") or []
+    folder = source.folder
+    more = {Path(name).stem: source.text(name) for name in source.small_files(MORE_TEMPLATES)}
+    if source.has("chat_template.jinja"):
+        return more | {"default": source.text("chat_template.jinja")}
+    found = settings.get("chat_template") or source.json("chat_template.json").get("chat_template") or []
     try:
         listed = {"default": found} if isinstance(found, str) else {t["name"]: t["template"] + "" for t in found}
     except (TypeError, KeyError):
@@ -37,7 +43,16 @@ def find_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 class ChatTemplate:
-    def __init__(self, templates: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        templates: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        markup: Markup = NO_MARKUP,
+        *,
+        legacy: bool = False,
+    ) -> None:
+        self._markup = markup
+        self._legacy = legacy
         self.templates = templates
         self._special_tokens = special_tokens
         self.replaced = False
@@ -61,12 +76,14 @@ class ChatTemplate:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         reasoning_effort: str | None = None,
+        verbosity: str | None = None,
     ) -> str:
+        """Markup in users' and tools' messages comes out quoted."""
         tools = conversation.plain_tools(tools)
         source = chat_template or self.source(with_tools=bool(tools))
         if not source or not isinstance(source, str):
             raise RequestError("this model has no chat template; send it a plain prompt, or use an instruct model")
-        plain = conversation.plain_messages(messages, source)
+        plain = self._marked(conversation.plain_messages(messages, source, self._legacy))
         if tools and not _reads_tools(source):
             raise RequestError("this model's chat template has no place for tools; describe them in a message instead")
         if not isinstance(add_generation_prompt, bool) or not isinstance(continue_final_message, bool):
@@ -81,13 +98,28 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
+        if verbosity not in (None, *_VERBOSITY):
+            raise RequestError(f"verbosity={brief(verbosity)} must be one of {', '.join(_VERBOSITY)}")
+        if verbosity and "verbosity" in source:
+            variables.setdefault("verbosity", verbosity)
+        elif verbosity and _VERBOSITY[verbosity]:
+            plain = conversation.with_instruction(plain, _VERBOSITY[verbosity])
         if not continue_final_message:
-            return _render(source, variables, plain)
+            return self._markup.unmarked(_render(source, variables, plain))
         plain[-1]["content"] = conversation.as_text(plain[-1]["content"]) + _CUT + " "  # the space shows a trim
         before, found, after = _render(source, variables, plain).rpartition(_CUT)
         if not found:
             raise RequestError("the chat template leaves out the final message, so it can't be continued")
-        return before if after.startswith(" ") else before.rstrip()
+        return self._markup.unmarked(before if after.startswith(" ") else before.rstrip())
+
+    def _marked(self, messages: list[Message]) -> list[Message]:
+        """Gemma 4 also takes tools' results as a field of the assistant's message."""
+        parts = []
+        for message in messages:
+            trusted = message["role"] in _TRUSTED_ROLES
+            parts.append({key: value for key, value in message.items() if not trusted or key == "tool_responses"})
+        marked = cast(list[Message], self._markup.marked(parts))
+        return [message | part for message, part in zip(messages, marked, strict=True)]
 
 
 def _reads_tools(source: str) -> bool:
@@ -112,7 +144,7 @@ def _thinking_variables(source: str, enabled: Any, effort: Any) -> dict[str, Any
     if effort:
         if effort not in _EFFORTS:
             raise RequestError(f"reasoning_effort={brief(effort)} must be one of {', '.join(_EFFORTS)}")
-        variables["reasoning_effort"] = effort
+        variables["reasoning_effort"] = _nearest_effort(source, effort)
         if enabled is None and (has_switch or (effort == "none" and "reasoning_effort" not in source)):
             enabled = effort != "none"
     if enabled is None:
@@ -126,6 +158,20 @@ def _thinking_variables(source: str, enabled: Any, effort: Any) -> dict[str, Any
     return variables | {"enable_thinking": enabled}
 
 
+@functools.lru_cache(maxsize=64)
+def _nearest_effort(source: str, effort: str) -> str:
+    """A template may refuse all but its own few levels. Of two that are as near, the higher is taken."""
+    if effort == "none" and "enable_thinking" in source:
+        return effort
+    wanted = _EFFORTS.index(effort)
+    levels = sorted(_EFFORTS[1:], key=lambda level: abs(_EFFORTS.index(level) - wanted - 0.25))
+    for level in dict.fromkeys((effort, *levels)):
+        with contextlib.suppress(RequestError):
+            _render(source, {"reasoning_effort": level, "tools": None}, [{"role": "user", "content": "a"}])
+            return level
+    return effort
+
+
 def _render(source: str, variables: Mapping[str, Any], messages: list[Message]) -> str:
     refusals = []
 
@@ -137,15 +183,12 @@ def _render(source: str, variables: Mapping[str, Any], messages: list[Message]) 
             return None
 
     reason = None
-    for respell in (list, conversation.with_short_ids, conversation.one_call_a_turn):
-        messages = respell(messages)
-        text = attempt(conversation.fitted(messages, attempt))
+    for spelling in conversation.spellings(messages):
+        text = attempt(conversation.fitted(spelling, attempt))
         if text is not None:
             return text
         reason = reason or refusals[-1]
-        if not any("tool_calls" in message for message in messages):
-            break
-    raise RequestError(f"the chat template refused the conversation: {reason}")
+    raise RequestError(f"the chat template refused the conversation: {NO_MARKUP.unmarked(reason or '')}")
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -6,7 +6,7 @@ Clients and data sets spell messages in many ways, and a template passes over wh
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...model.errors import RequestError, brief
@@ -47,7 +47,7 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def plain_messages(messages: Any, template: str) -> list[Message]:
+def plain_messages(messages: Any, template: str, legacy: bool = False) -> list[Message]:
     """Content comes out as text, a list of text parts, or a tool's result as data."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError(f"messages must be a list of at least one message, not {brief(messages)}")
@@ -60,12 +60,30 @@ def plain_messages(messages: Any, template: str) -> list[Message]:
         message["role"] = aliases.get(message["role"], message["role"])
         if "tool_calls" in message and "tool_calls" not in template:
             calls = [call.get("function", call) for call in message["tool_calls"]]
-            message["content"] = _joined("\n", as_text(message["content"]), _as_json(calls))
+            written = _as_json(calls) if legacy else _as_asked_for(calls, template)
+            message["content"] = _joined("\n", as_text(message["content"]), written)
         if merges and merged and message["role"] == merged[-1]["role"] == "system":
             merged[-1]["content"] = _joined("\n\n", as_text(merged[-1]["content"]), as_text(message["content"]))
         else:
             merged.append(message)
     return merged
+
+
+def _as_asked_for(calls: list[dict[str, Any]], template: str) -> str:
+    """For a template that tells the model how to write calls, and can't write them itself."""
+    if "<tool_call>" in template:  # SmolLM3
+        each = (_as_json({"name": call.get("name"), "arguments": call["arguments"]}) for call in calls)
+        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in each)
+    if "<|tool_call|>" in template:  # Granite
+        return f"<|tool_call|>{_as_json(calls)}"
+    return _as_json(calls)
+
+
+def with_instruction(messages: list[Message], text: str) -> list[Message]:
+    """At the end of the opening system message, or as one."""
+    if not is_system(messages[0]):
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": _joined("\n\n", as_text(messages[0]["content"]), text)}, *messages[1:]]
 
 
 def _plain_message(message: Any, index: int, is_last: bool) -> Message:
@@ -128,6 +146,9 @@ def _plain_call(call: Any, index: int) -> dict[str, Any]:
     if not isinstance(call, Mapping):
         raise RequestError(f"a tool call of message {index} must be a mapping, not {brief(call)}")
     call = _without_nulls(call)
+    if isinstance(custom := call.pop("custom", None), Mapping):  # the model knows such a tool as a function of one text
+        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input") or ""}}
+        call |= {"type": "function", "function": function}
     if "function" in call:
         return call | {"function": _plain_call(call["function"], index)}
     arguments = call.get("arguments") or {}
@@ -227,7 +248,24 @@ def _system_in_user_turns(messages: list[Message], left_out: Sequence[int]) -> l
     return kept
 
 
-# Two ways to say the same calls, for a template that refuses them as they are.
+# Other ways to say the same, for a template that refuses a conversation as it is.
+
+
+def spellings(messages: list[Message]) -> Iterator[list[Message]]:
+    """From the nearest to the furthest."""
+    yield messages
+    if any("tool_calls" in message for message in messages):
+        shortened = _with_short_ids(messages)
+        yield shortened
+        yield _one_call_a_turn(shortened)
+    if any(message["role"] == "system" for message in messages[1:]):
+        yield from spellings(_with_one_system(messages))
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    texts = [as_text(message["content"]) for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": _joined("\n\n", *texts)}, *others]
 
 
 def short_id(name: Any) -> str:
@@ -236,7 +274,7 @@ def short_id(name: Any) -> str:
     return hashlib.sha256(repr(name).encode()).hexdigest()[:_SHORT_ID]
 
 
-def with_short_ids(messages: list[Message]) -> list[Message]:
+def _with_short_ids(messages: list[Message]) -> list[Message]:
     changed = []
     for message in map(dict, messages):
         if "tool_call_id" in message:
@@ -247,7 +285,7 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     return changed
 
 
-def one_call_a_turn(messages: list[Message]) -> list[Message]:
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Each call is followed by its result. Llama 3's templates take no more than one."""
     turns = []
     at = 0

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from ...model.errors import RequestError
+from ..common.interrupts import uninterrupted
 from ..common.options import StructuredOutputsParams
+from . import schemas
 from .tokenizer import Tokenizer
 
 Grammar: TypeAlias = Any  # an `llguidance.LLMatcher` that has read nothing. Each output takes a copy
@@ -31,7 +33,12 @@ _JSON_OPTIONS: Any = {
 
 def json_rule(schema: Any, **options: Any) -> str:
     """JSON that fits a schema, as the right side of a rule in llguidance's Lark syntax."""
-    return "%json " + _as_json({**schema, "x-guidance": _JSON_OPTIONS | options})
+    plain = json.loads(_as_json({**schema, "x-guidance": _JSON_OPTIONS | options}))
+    schemas.check_depth(plain)
+    try:
+        return "%json " + json.dumps(schemas.with_required_tags(plain))
+    except RecursionError:
+        raise RequestError("a schema is nested too deep") from None
 
 
 def _as_json(value: Any) -> str:
@@ -83,7 +90,7 @@ class Grammars:
 
     def _compile(self, source: str, with_calls: bool) -> Grammar:
         shown = self._tokenizer.call_ids & self._tokenizer.special_ids if with_calls else frozenset()
-        with self._lock:
+        with self._lock, uninterrupted():  # llguidance would swallow what a handler raises in its calls of `_Pieces`
             try:
                 grammar = _library().LLMatcher(self._vocabulary(shown), source, log_level=0)
             except UnicodeError:

@@ -49,7 +49,12 @@ class TokenizerInterface:
     def __init__(self, tokenizer: Tokenizer, name: str, max_length: int) -> None:
         self._tokenizer = tokenizer
         vars(self).update({key: tokenizer.named.get(key) for key in _SPECIAL})
-        vars(self).update(name_or_path=name, model_max_length=max_length, padding_side="right", truncation_side="right")
+        settings = tokenizer.settings
+        if isinstance(own_limit := settings.get("model_max_length"), int) and own_limit > 0:
+            max_length = min(max_length, own_limit)
+        vars(self).update(name_or_path=name, model_max_length=max_length)
+        for side in ("padding_side", "truncation_side"):
+            vars(self)[side] = "left" if settings.get(side) == "left" else "right"
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Only the template reaches the engine. The rest is for padding and cutting here."""

@@ -1,12 +1,14 @@
 """A checkpoint's tokenizer: its vocabulary, special tokens and chat template."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+import re
+from collections.abc import Iterable, Mapping
 
-from ...checkpoints.files import read_json
+from ...checkpoints.files import Source
 from ...model.errors import RequestError
+from . import tokenizer_config
 from .chat_template import ChatTemplate, find_templates
+from .markup import NO_MARKUP, Markup, Quoted
 from .vocabularies import Vocabulary, load_vocabulary, synthetic_vocabulary
 
 _PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -26,20 +28,34 @@ CALL_MARKS = (
     "<tool_call|>",
     '<|"|>',
 )
+_TAGS = (*THINK_TAGS, *CALL_MARKS, "<tool_response>", "</tool_response>")
 
 
 class Tokenizer:
     """What the engine uses. `interface.py` has what users get."""
 
     def __init__(
-        self, vocabulary: Vocabulary, named: Mapping[str, str], templates: Mapping[str, str], extra: Sequence[str] = ()
+        self,
+        vocabulary: Vocabulary,
+        named: Mapping[str, str],
+        templates: Mapping[str, str],
+        settings: tokenizer_config.Json | None = None,
+        *,
+        needs_start: bool = False,
+        quotes: bool = True,
+        legacy: bool = False,
     ) -> None:
-        """`named` are special tokens such as `eos_token`, and `extra` those that the config only lists."""
+        """`named` are special tokens such as `eos_token`, and `settings` is tokenizer_config.json.
+
+        A model that `needs_start` gets its start token whatever its files say. With `quotes`, users' text stays text.
+        """
         self.vocabulary = vocabulary
         self.named = named
-        self.extra = extra
+        self.settings = settings or {}
+        self.extra = tokenizer_config.listed_tokens(self.settings)
+        self._needs_start = needs_start
+        self._legacy = legacy
         self._pieces: dict[tuple[int, bool], bytes] = {}
-        self.chat_template = ChatTemplate(templates, named)
         self.known_ids = frozenset(vocabulary.ids.values())
         self.longest_piece = max(64, *map(len, vocabulary.ids))  # in characters; generous, as normalising may shorten
         self.bos_token_id = vocabulary.ids.get(named.get("bos_token", ""))
@@ -50,13 +66,36 @@ class Tokenizer:
         self.call_ids = frozenset(vocabulary.ids[mark] for mark in CALL_MARKS if mark in vocabulary.ids)
         self.mark_ids = self.call_ids.union(self.think_ids or ())
         self.special_ids = vocabulary.special_ids | {vocabulary.ids[t] for t in named.values() if t in vocabulary.ids}
+        self.markup = Markup(self._markup(templates)) if quotes else NO_MARKUP
+        variables = ({} if legacy else tokenizer_config.named_tokens(self.settings)) | dict(named)
+        self.chat_template = ChatTemplate(templates, variables, self.markup, legacy=legacy)
+
+    def _markup(self, templates: Mapping[str, str]) -> list[str]:
+        """Some vocabularies also add ordinary text, such as runs of spaces and HTML's tags."""
+
+        def is_tag(piece: str) -> bool:
+            in_a_template = piece.startswith(("<", "[")) and any(piece in source for source in templates.values())
+            return in_a_template or piece in _TAGS or bool(re.fullmatch(r"<[|\uff5c].+>|<.+\|>", piece))
+
+        ids = self.vocabulary.ids
+        return [piece for piece in self.vocabulary.added if ids[piece] in self.special_ids or is_tag(piece)]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text that begins with the start token gets no second one."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"character {error.start} is half of a surrogate pair, so the text is damaged") from None
-        return self.vocabulary.encode(text, add_special_tokens)
+        if isinstance(text, Quoted):
+            tokens = self.vocabulary.encode_quoted(text, self.markup)
+        else:
+            tokens = self.vocabulary.encode(text, add_special_tokens=False)
+        if not add_special_tokens:
+            return tokens
+        before, after = self._frame
+        if before == tokens[:1] == [self.bos_token_id] and not self._legacy:
+            before = []
+        return before + tokens + after
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """An id that the vocabulary lacks decodes to nothing."""
@@ -68,19 +107,22 @@ class Tokenizer:
         """At most `length` of them. If they are `framed`, the tokens that `encode` put round the text are kept."""
         if len(tokens) <= length:
             return tokens
-        before, after = self._frame if framed else (0, 0)
+        before, after = map(len, self._frame) if framed else (0, 0)
         if before + after >= length:
             raise RequestError(f"a prompt that is cut to {length} tokens has only its special tokens left; allow more")
         cut = before if keep_end else length - after
         return tokens[:cut] + tokens[cut + len(tokens) - length :]
 
     @functools.cached_property
-    def _frame(self) -> tuple[int, int]:
-        """How many tokens `encode` adds before a text, and how many after."""
-        plain = self.encode("a", add_special_tokens=False)
-        framed = self.encode("a")
-        before = framed.index(plain[0])
-        return before, len(framed) - len(plain) - before
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that `encode` adds before a text, and those after."""
+        plain = self.vocabulary.encode("a", add_special_tokens=False)
+        framed = self.vocabulary.encode("a", add_special_tokens=True)
+        start = framed.index(plain[0]) if plain else len(framed)
+        before = framed[:start]
+        if self._needs_start and not before and self.bos_token_id is not None:
+            before = [self.bos_token_id]
+        return before, framed[start + len(plain) :]
 
     def piece_bytes(self, token: int, first: bool = False) -> bytes:
         """What a token adds to a text. It may be part of a character."""
@@ -91,26 +133,23 @@ class Tokenizer:
         return piece
 
 
-def load_tokenizer(folder: Path) -> Tokenizer | None:
-    """None if the folder has no tokenizer."""
-    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    vocabulary = load_vocabulary(folder, settings)
+def load_tokenizer(
+    source: Source, family: str = "", *, needs_start: bool = False, quotes: bool = True, legacy: bool = False
+) -> Tokenizer | None:
+    """None if the source has no tokenizer."""
+    settings = tokenizer_config.read_settings(source, legacy)
+    if not legacy:
+        tokenizer_config.refuse_unimplemented(source, settings, family)
+    vocabulary = load_vocabulary(source, settings, family, legacy)
     if vocabulary is None:
         return None
-    named = {f"{name}_token": piece for name, piece in (("bos", "<s>"), ("eos", "</s>")) if piece in vocabulary.ids}
-    named = {key: piece for key, piece in named.items() if vocabulary.ids[piece] in vocabulary.special_ids}
+    usual = {"bos_token": "<bos>" if needs_start else "<s>", "eos_token": "</s>"}
+    named = {key: piece for key, piece in usual.items() if vocabulary.ids.get(piece) in vocabulary.special_ids}
     for key in ("bos_token", "eos_token", "pad_token", "unk_token"):
-        if piece := _content(settings.get(key, named.pop(key, None))):
+        if piece := tokenizer_config.content_of(settings.get(key, named.pop(key, None))):
             named[key] = piece
-    listed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens")
-    extra = [piece for piece in map(_content, listed if isinstance(listed, list) else ()) if piece]
-    return Tokenizer(vocabulary, named, find_templates(folder, settings), extra)
-
-
-def _content(token: object) -> str | None:
-    """A config gives a token as its text, or as a mapping."""
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None
+    templates = find_templates(source, settings)
+    return Tokenizer(vocabulary, named, templates, settings, needs_start=needs_start, quotes=quotes, legacy=legacy)
 
 
 def synthetic_tokenizer(size: int) -> Tokenizer:

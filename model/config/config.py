@@ -115,11 +115,16 @@ class ModelConfig:
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     layer_input_width: int = 0  # of an input that each layer gets from the token itself
     dual_chunk_from: int | None = None  # the length beyond which dual chunk attention, not implemented, would differ
+    short_context: int | None = None  # the default context, as a longer one has LongRoPE's long factors throughout
     headless: bool = False  # an embedding model with no head of its own. It is run as if tied, and gives no logits
 
     @property
     def longest_sequence(self) -> int:
         return min(self.max_positions, self.dual_chunk_from or self.max_positions)
+
+    @property
+    def default_context(self) -> int:
+        return min(self.max_positions, self.short_context or self.max_positions)
 
     @property
     def mixers(self) -> tuple[Mixer, ...]:

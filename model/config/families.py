@@ -11,7 +11,7 @@ from ..errors import CheckpointError, brief, explain
 from . import gemma, parts
 from .config import LayerConfig, ModelConfig
 from .parts import FULL, LINEAR, SLIDING
-from .settings import Settings, text_settings
+from .settings import ROPE_NUMBERS, Settings, text_settings
 
 log = logging.getLogger("headrace")
 
@@ -156,6 +156,8 @@ _GEMMA = _defaults(131072, 4, num_attention_heads=8, head_dim=256, tie_word_embe
 _GEMMA |= {"hidden_size": 2304, "intermediate_size": 9216}
 _GEMMA3 = _GEMMA | {"vocab_size": 262_208, "num_hidden_layers": 26, "sliding_window": 4096, "rope_theta": 1e6}
 _GEMMA4 = _GEMMA | {"vocab_size": 262_144, "num_hidden_layers": 30, "sliding_window": 512}
+_GEMMA4_UNIFIED = _GEMMA4 | {"sliding_window": 1024, "max_position_embeddings": 262_144}
+_GEMMA4_UNIFIED["hidden_size_per_layer_input"] = 0
 
 # By `model_type`.
 _FAMILIES = {
@@ -173,8 +175,9 @@ _FAMILIES = {
     "qwen3_5_moe": _Family(_qwen3_5_moe, _QWEN3_5 | _QWEN3_5_MOE),
     "gemma3": _Family(gemma.gemma3, _GEMMA3, ("final_logit_softcapping", "query_pre_attn_scalar"), _GELU),
     "gemma4": _Family(gemma.gemma4, _GEMMA4, ("final_logit_softcapping",), _GELU),
+    "gemma4_unified": _Family(gemma.gemma4, _GEMMA4_UNIFIED, ("final_logit_softcapping",), _GELU),
 }
-_FAMILIES |= {f"{name}_text": _FAMILIES[name] for name in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")}
+_FAMILIES |= {f"{name}_text": family for name, family in _FAMILIES.items() if name.startswith(("qwen3_5", "gemma"))}
 
 
 def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
@@ -193,9 +196,17 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     if not text.get("dual_chunk_attention_config"):
         text["dual_chunk_attention_config"] = None
     try:
-        return family.build(Settings(**family.defaults | text))
+        return family.build(Settings.read(family.defaults | _with_kept_rope_numbers(text)))
     except pydantic.ValidationError as error:
         raise CheckpointError(explain(error)) from None
+
+
+def _with_kept_rope_numbers(text: dict[str, Any]) -> dict[str, Any]:
+    """Model cards say to add `rope_scaling` by hand. It replaces `rope_parameters`, where newer configs keep these."""
+    given = text.get("rope_parameters")
+    if not text.get("rope_scaling") or not isinstance(given, dict):
+        return text
+    return text | {key: given[key] for key in ROPE_NUMBERS if key in given and text.get(key) is None}
 
 
 def _refuse_unimplemented(

@@ -15,14 +15,17 @@ LINEAR = "linear_attention"
 
 def model(s: Settings, layers: Iterable[LayerConfig], **traits: Any) -> ModelConfig:
     dual_chunks = s.dual_chunk_attention_config
+    layers = tuple(layers)
+    mixers = [layer.mixer for layer in layers if isinstance(layer.mixer, AttentionConfig)]
     return ModelConfig(
         vocab_size=s.vocab_size,
         hidden_size=s.hidden_size,
-        layers=tuple(layers),
+        layers=layers,
         max_positions=_max_positions(s),
         norm_eps=s.rms_norm_eps,
         tied_head=s.tie_word_embeddings,
         dual_chunk_from=dual_chunks.same_up_to if dual_chunks else None,
+        short_context=min((mixer.long_from for mixer in mixers if mixer.long_from), default=None),
         **traits,
     )
 

@@ -1,12 +1,13 @@
 """The keys of a Hugging Face `config.json` that any family reads, with their types and their usual defaults."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, ValidationError
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, problems
 
+ROPE_NUMBERS = "rope_theta", "partial_rotary_factor"  # beside `rope_scaling`, or inside `rope_parameters`
 _MAX_LAYERS = 1024
 _MAX_EXPERTS = 1024
 
@@ -93,6 +94,27 @@ class Settings(BaseModel, allow_inf_nan=False):
     enable_moe_block: bool = False
     hidden_size_per_layer_input: NonNegativeInt | None = 256
     vocab_size_per_layer_input: NonNegativeInt = 262_144
+
+    _faults: dict[str, str] = PrivateAttr(default_factory=dict)  # by key
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        """A bad value is refused only when a family asks for it, since releases carry other families' keys."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            keys = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
+            faults = dict(zip(keys, problems(error), strict=True))
+        for key in (key for key in faults if cls.model_fields[key].is_required()):
+            raise CheckpointError(faults[key])
+        settings = cls(**{key: value for key, value in given.items() if key not in faults})
+        settings._faults = faults
+        return settings
+
+    def __getattribute__(self, name: str) -> Any:
+        if not name.startswith("_") and name in self._faults:
+            raise CheckpointError(self._faults[name])
+        return super().__getattribute__(name)
 
     def need(self, name: str) -> Any:
         if not (value := getattr(self, name)):

@@ -134,7 +134,7 @@ def test_what_the_engine_does_not_use_is_kept(tmp_path, way):
         assert main([way, f"--model={folder}", f"--output={saved}", *rounding]) == 0
     store = OrbaxStore(Source(saved))
     np.testing.assert_equal({entry.name: store.read(entry) for entry in store.entries if entry.name in spare}, spare)
-    render = load_tokenizer(saved).chat_template.render
+    render = load_tokenizer(Source(saved)).chat_template.render
     assert render([{"role": "user", "content": "a"}], tools=[{"name": "f"}]) == "f"
 
 

@@ -13,7 +13,7 @@ import tiny
 import torch
 import transformers
 from headrace.checkpoints import load_params
-from headrace.checkpoints.files import locate
+from headrace.checkpoints.files import Source, locate
 from headrace.checkpoints.trees import WeightTree
 from headrace.engine import LLM, SamplingParams
 from headrace.engine.text.chat_template import ChatTemplate
@@ -185,7 +185,7 @@ CONVERSATION = [
 
 
 def test_smollm2s_tokenizer():
-    ours, theirs = load_tokenizer(locate(tiny.SMOLLM2).folder), transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM2)
+    ours, theirs = load_tokenizer(locate(tiny.SMOLLM2)), transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM2)
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text)
     expected = theirs.apply_chat_template(CONVERSATION[1:3], add_generation_prompt=True, return_dict=False)
@@ -195,7 +195,7 @@ def test_smollm2s_tokenizer():
 def test_a_real_sentencepiece_model(tmp_path):
     shutil.copy(hf_hub_download("google-t5/t5-small", "spiece.model"), tmp_path / "tokenizer.model")
     tiny.write_json(tmp_path / "tokenizer_config.json", {"add_eos_token": True})
-    ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    ours, theirs = load_tokenizer(Source(tmp_path)), transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
     for text in ("The sky is very blue.", "Grüße,  naïve café</s> again"):
         assert ours.encode(text) == theirs.encode(text)
 

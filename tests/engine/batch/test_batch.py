@@ -282,7 +282,8 @@ def test_a_job_of_format_version_1_resumes(job):
     """These bytes are what users have on disk. They must open in every later release."""
     job.output.write_text('{"id": "q0", "text": "kept", "line": 1, "input_digest": "7f7e98b0e2677360"}\n')
     state = {"dtype": "float32", "max_model_len": 256, "seed": 7, "max_tokens": 6}
-    state["model"] = fingerprint(job.llm._frontend.checkpoint.source, weights=True)
+    source = job.llm._frontend.checkpoint.source
+    state["model"] = fingerprint(source, [source.folder / "model.safetensors"])
     tiny.write_json(job.output.with_name("out.jsonl.state"), {"format_version": 1, "job": state})
     assert [result["text"] == "kept" for result in job.run(LINES[:2])] == [True, False]
 
@@ -290,7 +291,7 @@ def test_a_job_of_format_version_1_resumes(job):
 def test_the_fingerprint_of_format_version_1(tmp_path):
     for name in ("config.json", "tokenizer.json", "model.safetensors", "README.md"):
         (tmp_path / name).write_text(name)
-    assert fingerprint(Source(tmp_path), weights=True) == "70635b91a39af4959fe1fbca2c60cf32"
+    assert fingerprint(Source(tmp_path), [tmp_path / "model.safetensors"]) == "70635b91a39af4959fe1fbca2c60cf32"
 
 
 def test_two_jobs_cannot_write_one_file(job):
@@ -421,7 +422,7 @@ def test_a_tool_template_is_part_of_the_fingerprint(tmp_path):
     seen = set()
     for text in ("a", "b"):
         (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(text)
-        seen.add(fingerprint(Source(tmp_path), weights=False))
+        seen.add(fingerprint(Source(tmp_path)))
     assert len(seen) == 2
 
 

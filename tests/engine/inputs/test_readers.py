@@ -17,6 +17,7 @@ from headrace.engine import BatchError
 from headrace.engine.inputs import json as json_reader
 from headrace.engine.inputs import streams
 from headrace.engine.inputs.reader import Reader
+from headrace.engine.inputs.table import Reading
 from hypothesis import given, settings
 from xopen import xopen
 
@@ -30,7 +31,7 @@ def read(tmp_path_factory):
 
     def run(name, data, input_format=None, encoding=None, wanted=(("prompt",),), **options):
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return list(Reader(str(folder / name), input_format, encoding, wanted, **options).records())
+        return list(Reader(str(folder / name), input_format, encoding, Reading(wanted, **options)).records())
 
     return run
 

@@ -10,6 +10,7 @@ import openai
 import pydantic
 import pytest
 import tiny
+from headrace.checkpoints.files import Source
 from headrace.engine import StructuredOutputsParams
 from headrace.engine.openai.call_grammar import reply_rules
 from headrace.engine.openai.calls import CallFinder
@@ -58,7 +59,7 @@ REPLIES = [
 
 @pytest.fixture(scope="module")
 def matcher(checkpoint):
-    grammars = Grammars(load_tokenizer(checkpoint("llama")), tiny.VOCAB, frozenset([tiny.IM_END]))
+    grammars = Grammars(load_tokenizer(Source(checkpoint("llama"))), tiny.VOCAB, frozenset([tiny.IM_END]))
     return lambda use, form=None: grammars.compile_calls(reply_rules(use, form)).deep_copy()
 
 

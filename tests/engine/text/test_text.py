@@ -8,7 +8,7 @@ import hypothesis.strategies as st
 import pytest
 import sentencepiece
 import tiny
-from headrace.checkpoints.files import locate
+from headrace.checkpoints.files import Source, locate
 from headrace.engine import CheckpointError, RequestError, SamplingParams, StructuredOutputsParams
 from headrace.engine.common.options import EngineOptions
 from headrace.engine.core.frontend import Frontend
@@ -24,14 +24,14 @@ MIXED = "Swift 社区 🦒 닭갈비"
 
 @pytest.fixture(scope="module")
 def smollm2():
-    return load_tokenizer(locate(tiny.SMOLLM2).folder)
+    return load_tokenizer(locate(tiny.SMOLLM2))
 
 
 @pytest.fixture(scope="module")
 def t5(tmp_path_factory):
     folder = tmp_path_factory.mktemp("t5")
     (folder / "tokenizer.model").symlink_to(hf_hub_download("google-t5/t5-small", "spiece.model"))
-    return load_tokenizer(folder), sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    return load_tokenizer(Source(folder)), sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def llama_json(tmp_path_factory):
     }
     folder = tmp_path_factory.mktemp("llama_json")
     tiny.write_json(folder / "tokenizer.json", spec)
-    return load_tokenizer(folder)
+    return load_tokenizer(Source(folder))
 
 
 def stream(tokenizer, tokens, prompt=(), **settings):
@@ -93,7 +93,7 @@ def stream(tokenizer, tokens, prompt=(), **settings):
 
 
 def test_characters_that_span_tokens(smollm2, llama_json, llama_model, tmp_path):
-    llama = load_tokenizer(llama_folder(tmp_path, llama_model))
+    llama = load_tokenizer(Source(llama_folder(tmp_path, llama_model)))
     for tokenizer in (smollm2, llama_json, llama, synthetic_tokenizer(300)):
         tokens = tokenizer.encode(MIXED)
         assert stream(tokenizer, tokens)[0][-1] == tokenizer.decode(tokens, skip_special_tokens=True) == MIXED
@@ -121,10 +121,10 @@ def test_a_leading_space_survives(t5, llama_json):
 def test_sentencepiece_special_tokens(llama_model, tmp_path):
     library = sentencepiece.SentencePieceProcessor(model_proto=llama_model)
     added = {"310": tiny.added_token(310, "[INST]") | {"rstrip": True}}
-    old = load_tokenizer(llama_folder(tmp_path, llama_model, added_tokens_decoder=added))
+    old = load_tokenizer(Source(llama_folder(tmp_path, llama_model, added_tokens_decoder=added)))
     assert (old.bos_token_id, old.eos_token_id) == (1, 2)
     assert old.encode("sky</s>[INST] two") == [1, *library.encode("sky"), 2, 310, *library.encode("two")]
-    new = load_tokenizer(llama_folder(tmp_path, llama_model, legacy=False, add_bos_token=False))
+    new = load_tokenizer(Source(llama_folder(tmp_path, llama_model, legacy=False, add_bos_token=False)))
     assert new.decode(new.encode("sky</s>two</s> one")) == "sky</s>two</s> one"
     assert new.encode("</s> one") == [2, *library.encode("one")]
 
@@ -176,7 +176,7 @@ def test_one_start_token(llama_model, tmp_path, caplog):
 
 
 def test_a_grammar_over_sentencepiece_gets_no_stray_space(llama_model, tmp_path):
-    tokenizer = load_tokenizer(llama_folder(tmp_path, llama_model))
+    tokenizer = load_tokenizer(Source(llama_folder(tmp_path, llama_model)))
     form = StructuredOutputsParams(choice=["sky 🦒</s>"])
     matcher, tokens = Grammars(tokenizer, 310, frozenset([2])).compile(form).deep_copy(), []
     while (token := matcher.compute_logit_bias().rindex(200)) != 2:
@@ -190,7 +190,7 @@ def test_a_grammar_over_sentencepiece_gets_no_stray_space(llama_model, tmp_path)
 def test_a_damaged_tokenizer_is_named(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(CheckpointError, match=name):
-        load_tokenizer(tmp_path)
+        load_tokenizer(Source(tmp_path))
 
 
 def render(template, messages, **options):
