@@ -75,3 +75,11 @@ def qwen_files():
     if not folder.is_dir():
         pytest.skip("HEADRACE_QWEN_FILES names no folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def release_files(qwen_files):
+    """The folder beside that one, with `configs/` and `templates/` of other releases."""
+    if not (folder := qwen_files.with_name("releases")).is_dir():
+        pytest.skip(f"there is no folder {folder}")
+    return folder

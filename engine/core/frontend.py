@@ -19,7 +19,7 @@ from ...checkpoints.files import ADAPTER_CONFIG, Hub, Source, locate, read_text
 from ...checkpoints.pooling import Embedder, Pooling, read_embedder
 from ...model.config.families import REFERENCE_MODEL
 from ...model.errors import CheckpointError, ContextLengthError, OptionError, RequestError, brief
-from ..common.options import MAX_STOPS, RELEASES, EngineOptions, SamplingParams, generation_settings
+from ..common.options import MAX_STOPS, RELEASES, EngineOptions, SamplingParams
 from ..common.steering import Steering, check_steering, prefix_salt
 from ..text.bad_words import BadWords
 from ..text.grammar import Grammar, Grammars
@@ -29,7 +29,7 @@ from ..text.tokenizer import THINK_TAGS, Tokenizer, load_tokenizer, synthetic_to
 from .adapters import AdapterShelf
 from .legacy import legacy_checkpoint
 from .prompts import Prompt, PromptReader, Truncation, given, token_ids
-from .sampling_defaults import checkpoint_defaults
+from .sampling_defaults import read_defaults
 
 log = logging.getLogger("headrace")
 
@@ -91,6 +91,10 @@ class Frontend:
         self.main_end_id = eos if eos in self.end_ids else min(self.end_ids, default=None)
         if len(self.end_ids) > MAX_STOPS:
             raise CheckpointError(f"{model} names {len(self.end_ids)} end tokens, and the limit is {MAX_STOPS}")
+        try:
+            self._defaults = read_defaults(self.checkpoint, options, legacy)
+        except OptionError as error:
+            raise CheckpointError(f"{model}: generation_config.json has {error}") from None
         self.draft_checkpoint = self._open_draft_model()
         self.grammars = Grammars(self.tokenizer, self.vocab_size, self.end_ids)
         self.caching = options.enable_prefix_caching is not False
@@ -105,8 +109,8 @@ class Frontend:
         if (template := self.tokenizer.chat_template).replaced:
             other.tokenizer.chat_template.replace(template.source(with_tools=False))
         other.tokenize = PromptReader(other.tokenizer).tokenize
-        for name in ("embedder", "default_params"):
-            vars(other).pop(name, None)
+        other._defaults = read_defaults(self.checkpoint, self.options, legacy=True)
+        vars(other).pop("embedder", None)
         return other
 
     def _refuse_other_weights(self) -> None:
@@ -156,17 +160,14 @@ class Frontend:
             )
         return read_embedder(self.checkpoint.source, self.legacy)
 
-    @functools.cached_property
+    @property
     def default_params(self) -> SamplingParams:
-        """Read on first use too, as a caller's own `SamplingParams` replace them all."""
-        options = self.options
-        try:
-            own = checkpoint_defaults(self.checkpoint, self.legacy) if options.generation_config == "auto" else {}
-            return SamplingParams(**own | generation_settings(options.override_generation_config or {}))
-        except OptionError as error:
+        if setting := self._defaults.unimplemented:
             raise CheckpointError(
-                f"{self.model}: generation_config.json has {error}; set generation_config='vllm' to leave it out"
-            ) from None
+                f"{self.model} recommends {setting}, which is not implemented; "
+                "set generation_config='vllm' to leave out its sampling defaults"
+            )
+        return self._defaults.params
 
     def tokenizer_interface(self, max_len: int) -> TokenizerInterface:
         return TokenizerInterface(self.tokenizer, self.options.tokenizer or self.model, max_len)
@@ -304,10 +305,7 @@ class Frontend:
 
     def warn_of_plain_sampling(self, params: SamplingParams) -> None:
         """Once, for a thinking model whose checkpoint recommends no sampling settings."""
-        try:
-            has_defaults = self.default_params.model_fields_set - {"max_tokens", "stop", "logit_bias"}
-        except CheckpointError:
-            return
+        has_defaults = self._defaults.params.model_fields_set - {"max_tokens", "stop", "logit_bias"}
         curbed = params.model_fields_set.intersection(_CURBS) or params.thinking_token_budget is not None
         if self.tokenizer.think_ids and not (has_defaults or curbed or self._warned_of_sampling):
             self._warned_of_sampling = True

@@ -1,11 +1,11 @@
 """The sampling settings that a checkpoint recommends, for requests that bring none."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...model.errors import OptionError, brief
-from ..common.options import generation_settings
+from ..common.options import EngineOptions, SamplingParams, generation_settings
 from ..common.porting import asks_for_nothing
 
 _BANNED = -1e9
@@ -23,28 +23,42 @@ _UNIMPLEMENTED |= dict.fromkeys(
 )
 
 
-def checkpoint_defaults(checkpoint: Checkpoint, legacy: bool) -> dict[str, Any]:
-    """As keywords of `SamplingParams`. Older saves have them in config.json. Raises `OptionError`."""
-    if legacy:
-        return generation_settings(checkpoint.generation)
+class Defaults(NamedTuple):
+    params: SamplingParams
+    unimplemented: str | None = None  # a setting that they lack, so that only a caller's own may be used
+
+
+def read_defaults(checkpoint: Checkpoint, options: EngineOptions, legacy: bool) -> Defaults:
+    """Older saves have them in config.json. Raises `OptionError` for a value that is out of range."""
     has_file = checkpoint.source is not None and checkpoint.source.has("generation_config.json")
-    generation = checkpoint.generation if has_file else checkpoint.settings
-    for key, neutral in _UNIMPLEMENTED.items():
-        if not asks_for_nothing(generation.get(key), neutral):
-            raise OptionError(f"{key}={brief(generation[key])}, which is not implemented")
+    generation = checkpoint.generation if has_file or legacy else checkpoint.settings
+    if options.generation_config != "auto":
+        generation = {}
     settings = generation_settings(generation)
+    unimplemented = None
+    if not legacy:
+        settings |= _translated(generation)
+        unimplemented = next((f"{key}={brief(generation[key])}" for key in _unimplemented(generation)), None)
+    settings |= generation_settings(options.override_generation_config or {})
+    return Defaults(SamplingParams(**settings), unimplemented)
+
+
+def _translated(generation: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
     if generation.get("do_sample") is False:
         settings["temperature"] = 0
     if stops := generation.get("stop_strings"):
         settings["stop"] = stops
-    if banned := _banned(generation):
-        settings["logit_bias"] = dict.fromkeys(banned, _BANNED)
+    try:
+        words = [word[0] for word in generation.get("bad_words_ids") or () if len(word) == 1]
+        if banned := dict.fromkeys([*(generation.get("suppress_tokens") or ()), *words], _BANNED):
+            settings["logit_bias"] = banned
+    except (TypeError, LookupError):
+        raise OptionError("suppress_tokens or bad_words_ids with something else than ids") from None
     return settings
 
 
-def _banned(generation: Mapping[str, Any]) -> list[int]:
-    try:
-        words = [token for (token,) in generation.get("bad_words_ids") or ()]
-        return [int(token) for token in (*(generation.get("suppress_tokens") or ()), *words)]
-    except (TypeError, ValueError):
-        raise OptionError("suppress_tokens or bad_words_ids other than single ids, which is not implemented") from None
+def _unimplemented(generation: Mapping[str, Any]) -> Iterator[str]:
+    yield from (key for key, neutral in _UNIMPLEMENTED.items() if not asks_for_nothing(generation.get(key), neutral))
+    if any(len(word) > 1 for word in generation.get("bad_words_ids") or ()):
+        yield "bad_words_ids"

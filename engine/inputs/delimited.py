@@ -181,7 +181,7 @@ class _Rows:
         is_short = len(texts) == 1 and len(plain[0]) < self._width and not self._legacy  # its last cells are left out
         if plain == [quoted] or (any(len(cells) != self._width for cells in plain) and not is_short):
             return quoted
-        if any('"' in cell for cell in quoted) and re.search(r'[^\t\n"]""|""[^\t\n"]', "".join(texts)):
+        if any('"' in cell for cell in quoted) and re.search(r'[^\t\n"]""|""[^\t\n"]|""""', "".join(texts)):
             self._writer_quotes = True
             return quoted  # doubled quotes inside a cell
         if len(texts) == 1:
@@ -190,7 +190,8 @@ class _Rows:
                 return plain[0]  # nothing in them needs quoting. Excel quotes a comma, even here
             return quoted if self._writer_quotes or self._legacy else None
         could_be_rows = self._width > 1 and all(cell.strip('" ') for cells in plain for cell in cells)
-        if could_be_rows or not (self._writer_quotes or self._legacy):
+        has_a_lone_quote = any(cell.strip() == '"' for cells in plain for cell in cells)
+        if could_be_rows or not (has_a_lone_quote or self._writer_quotes or self._legacy):
             raise BatchError(
                 f"the quotes in line {number} of {self._path} could be quoting, or part of the text, which makes one "
                 f"row or {len(texts)}; set quoting to true or false"

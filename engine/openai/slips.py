@@ -19,9 +19,10 @@ from .tools import Schema, nodes_of, types_of
 
 DECODER = json.JSONDecoder(strict=False)  # models write real line breaks inside strings
 
-_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*?)(?:</function>\s*(?:</tool_call>)?|</tool_call>)", re.DOTALL)
+_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*?)(?:</function>(?:\s*</tool_call>)?|</tool_call>)", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?")
 _PARAMETER_END = re.compile(r"\n?</parameter[\w/]*>?\s*\Z|\n\Z")
+_GARBLED_END = re.compile(r"</?\w*(param|meter)\w*>?\s*\Z")  # which may as well be part of the value
 _FENCE = re.compile(r"\A```(?:json)?|```\Z")
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -34,6 +35,8 @@ def read_tags(text: str, at: int) -> tuple[str, dict[str, str] | str, int]:
     before, *rest = _PARAMETER.split(function[2])
     if before.strip():
         return function[1], function[2], function.end()
+    if any(map(_GARBLED_END.search, (value for value in rest[1::2] if "</parameter" not in value))):
+        raise ValueError
     values = (_PARAMETER_END.sub("", value, count=1) for value in rest[1::2])
     return function[1], dict(zip(rest[::2], values, strict=True)), function.end()
 

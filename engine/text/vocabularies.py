@@ -109,7 +109,8 @@ class SentencePieceVocabulary:
     def __init__(self, content: bytes, added: Mapping[int, Json], settings: Json) -> None:
         import sentencepiece
 
-        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self._model = model = sentencepiece.SentencePieceProcessor()
+        model.load_from_serialized_proto(content)
         own = range(model.get_piece_size())
         self.base_size = len(own)
         controls = {i: model.id_to_piece(i) for i in own if model.is_control(i) or model.is_unknown(i)}

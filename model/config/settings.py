@@ -1,7 +1,7 @@
 """The keys of a Hugging Face `config.json` that any family reads, with their types and their usual defaults."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, ValidationError
 
@@ -109,12 +109,16 @@ class Settings(BaseModel, allow_inf_nan=False):
             raise CheckpointError(faults[key])
         settings = cls(**{key: value for key, value in given.items() if key not in faults})
         settings._faults = faults
+        for key in faults:
+            del vars(settings)[key]
         return settings
 
-    def __getattribute__(self, name: str) -> Any:
-        if not name.startswith("_") and name in self._faults:
-            raise CheckpointError(self._faults[name])
-        return super().__getattribute__(name)
+    if not TYPE_CHECKING:  # where it would hide misspelt names
+
+        def __getattr__(self, name: str) -> object:
+            if name in type(self).model_fields:
+                raise CheckpointError(self._faults[name])
+            return super().__getattr__(name)
 
     def need(self, name: str) -> Any:
         if not (value := getattr(self, name)):

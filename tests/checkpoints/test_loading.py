@@ -7,7 +7,7 @@ import struct
 import subprocess
 import sys
 
-import huggingface_hub.errors
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +21,7 @@ from headrace.engine import LLM, CheckpointError
 from headrace.model.config.families import parse_config
 from headrace.model.weights.formats import WeightFormat
 from headrace.model.weights.specs import specs
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from safetensors.numpy import save_file
 
 
@@ -259,12 +260,27 @@ def test_config_that_could_change_the_maths(tmp_path, caplog):
     assert (tiny.engine(folder, max_model_len=None).max_model_len, "dual_chunk" in caplog.text) == (128, True)
 
 
-def test_offline_with_an_optional_file_not_cached(tmp_path, monkeypatch, caplog):
-    def offline(*_, **__):
-        raise huggingface_hub.errors.IncompleteSnapshotError("generation_config.json is missing", str(tmp_path))
+def test_a_hub_cache_that_lacks_small_files(tmp_path, monkeypatch):
+    commit = "a" * 40
+    repository = tmp_path / "models--some--model"
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    folder = tiny.write(repository / "snapshots" / commit, "qwen3_5")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    (folder / "tokenizer_config.json").rename(tmp_path / "aside")
+    with pytest.raises(CheckpointError, match=r"lacks tokenizer_config\.json"):
+        tiny.engine("some/model", download_dir=tmp_path)
+    (tmp_path / "aside").rename(folder / "tokenizer_config.json")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
-    with pytest.raises(CheckpointError, match="download failed"):
-        tiny.engine("some/model")
-    tiny.write(tmp_path, "qwen3_5")
-    assert (tiny.engine("some/model").max_model_len, "generation_config.json" in caplog.text) == (256, True)
+    def list_on_the_hub(name):
+        names = [name, *(path.name for path in folder.iterdir())]
+        write_tree_cache(str(repository), commit, dict.fromkeys(names, TreeCacheEntry(size=1, blob_id="b")))
+
+    list_on_the_hub("generation_config.json")
+    with pytest.raises(CheckpointError, match=r"the cache lacks.*generation_config\.json"):
+        tiny.engine("some/model", download_dir=tmp_path)
+    list_on_the_hub("preprocessor_config.json")
+    llm = tiny.engine("some/model", download_dir=tmp_path)
+    with pytest.raises(CheckpointError, match="lacks the model's files for images"):
+        llm.save(tmp_path / "saved")

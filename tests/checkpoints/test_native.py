@@ -11,8 +11,10 @@ import parity
 import pytest
 import tiny
 from headrace.checkpoints import load_params, saving
+from headrace.checkpoints.checkpoint import open_checkpoint
 from headrace.checkpoints.files import Source
 from headrace.checkpoints.stores import OrbaxStore
+from headrace.checkpoints.tensors import Tensors
 from headrace.engine import LLM, CheckpointError
 from headrace.engine.text.tokenizer import load_tokenizer
 from headrace.scripts.main import main
@@ -138,11 +140,36 @@ def test_what_the_engine_does_not_use_is_kept(tmp_path, way):
     assert render([{"role": "user", "content": "a"}], tools=[{"name": "f"}]) == "f"
 
 
-def test_weights_in_memory_are_saved_though_their_files_are_gone(tmp_path, caplog):
+def test_weights_in_memory_are_saved_though_their_files_are_gone(tmp_path):
     folder = tiny.write(tmp_path / "model", "qwen3")
     tiny.save(folder, tiny.load(folder) | {"mtp.fc.weight": np.ones(3, "f")})
     llm = tiny.engine(folder)
-    (folder / "model.safetensors").unlink()
+    shutil.rmtree(folder)
     llm.save(tmp_path / "saved")
     jax.tree.map(np.testing.assert_array_equal, load_params(tmp_path / "saved"), llm.params)
-    assert "draft head are left out" in caplog.text
+    assert [name for name, _ in Tensors(open_checkpoint(str(tmp_path / "saved"))).spare()] == ["mtp.fc.weight"]
+
+    llm = tiny.engine(tmp_path / "saved")
+    llm.save(tmp_path / "step-100")
+    shutil.rmtree(tmp_path / "saved")
+    llm.save(tmp_path / "step-200", format="safetensors")
+    assert "mtp.fc.weight" in tiny.load(tmp_path / "step-200")
+    shutil.rmtree(tmp_path / "step-200")
+    with pytest.raises(CheckpointError, match="text_only=True"):
+        llm.save(tmp_path / "step-100", overwrite=True)
+    llm.save(tmp_path / "last", text_only=True)
+    jax.tree.map(np.testing.assert_array_equal, load_params(tmp_path / "last"), llm.params)
+
+
+def test_a_save_has_the_small_files_that_were_loaded(tmp_path, monkeypatch):
+    folder = tiny.write(tmp_path / "step-100", "qwen3")
+    for name in ("generation_config.json", "config_sentence_transformers.json", "sentence_bert_config.json"):
+        tiny.write_json(folder / name, {})
+    small = {path.name: path.read_bytes() for path in folder.glob("*.json") if path.name != "config.json"}
+    monkeypatch.chdir(tmp_path)
+    llm = tiny.engine("step-100")
+    monkeypatch.chdir(tmp_path.parent)
+    for _ in range(2):
+        llm.save(tmp_path / "step-200", overwrite=True)
+        assert {name: (tmp_path / "step-200" / name).read_bytes() for name in small} == small
+        shutil.rmtree(folder, ignore_errors=True)

@@ -110,7 +110,8 @@ def test_other_formats_are_refused_by_name(settings, message):
 def test_an_old_gptq_release_has_its_settings_in_a_file_of_their_own(tmp_path):
     config = json.loads((FIXTURES / "gptq-v1-desc-act" / "config.json").read_text())
     tiny.write_json(
-        tmp_path / "quantize_config.json", {"bits": 4, "desc_act": config.pop("quantization_config")["desc_act"]}
+        tmp_path / "quantize_config.json",
+        {"bits": 4, "group_size": 32, "desc_act": config.pop("quantization_config")["desc_act"]},
     )
     tiny.write_json(tmp_path / "config.json", config)
     assert open_checkpoint(str(tmp_path)).scheme == open_checkpoint(str(FIXTURES / "gptq-v1-desc-act")).scheme

@@ -307,7 +307,8 @@ def test_a_job_on_a_list_or_a_dataframe(llm, tmp_path, caplog):
     expected = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert run_batch(llm, rows, sampling_params=GREEDY).results == expected
     for frame in (pd.DataFrame(rows), pd.DataFrame(rows).convert_dtypes()):
-        results = run_batch(llm, frame, sampling_params=GREEDY).results
+        results = run_batch(llm, frame, sampling_params=GREEDY, setting_columns="max_tokens").results
+        assert [result.pop("max_tokens") for result in results] == [2, None]
         assert [result | {"input_digest": 0} for result in results] == [each | {"input_digest": 0} for each in expected]
     assert run_batch(llm, rows, tmp_path / "out.jsonl", GREEDY).resumed == 2
     text, conversation, wrong = run_batch(llm, ["c", [{"role": "user", "content": "a"}], 5], None, GREEDY).results

@@ -151,7 +151,7 @@ def test_tables_and_templates(job):
     )
     job.input = job.input.with_suffix(".csv")
     job.input.write_text("Export\n A ;N;Top P;Stop\n{b};2;0,5;\n")
-    (result,) = job.run(template="{a} {{n}}={n}", chat=True, system="s", overwrite=True)
+    (result,) = job.run(template="{a} {{n}}={n}", chat=True, system="s", setting_columns="top_p,stop", overwrite=True)
     assert (result["id"], result["text"], result["usage"]) == (1, expected[0]["text"], expected[0]["usage"])
     assert (result["A"], result["N"]) == ("{b}", "2")
     (result,) = job.run(prompt_column="n", id_column="a", overwrite=True)
@@ -249,8 +249,21 @@ def test_the_model_is_known_by_its_content(job, checkpoint, tmp_path):
     tensors = tiny.load(moved)
     tensors["lm_head.weight"][100, 3] += 1
     tiny.save(moved, tensors)
+    assert (len(job.run(LINES[:3])), job.summary.resumed) == (3, 2)  # on the weights that it has had all along
+    job.llm = tiny.engine(moved)
     with pytest.raises(BatchError, match="model was"):
         job.run()
+
+
+def test_a_job_records_the_weights_that_ran_and_not_what_the_folder_holds_now(job, checkpoint, tmp_path):
+    folder = Path(shutil.copytree(checkpoint("qwen3_5"), tmp_path / "model"))
+    job.llm = tiny.engine(folder)
+    tiny.save(folder, {name: 2 * weight for name, weight in tiny.load(folder).items()})
+    job.run(LINES[:1])
+    assert (len(job.run(LINES[:2])), job.summary.resumed) == (2, 1)
+    job.llm = tiny.engine(folder)
+    with pytest.raises(BatchError, match="model was"):
+        job.run(LINES[:3])
 
 
 def test_other_files_are_never_overwritten(job):
@@ -331,7 +344,8 @@ def test_cells_that_could_be_misread_are_refused(checkpoint, tmp_path):
     (tmp_path / "in.csv").write_text(
         f"messages,max_tokens,temperature\n{turn.lower()},1.000,\n{turn},,\n{turn.lower()},1.0,1.000"
     )
-    first, second = (result["error"]["message"] for result in check_batch(checkpoint("qwen3_5"), tmp_path / "in.csv"))
+    failed = check_batch(checkpoint("qwen3_5"), tmp_path / "in.csv", setting_columns="max_tokens,temperature")
+    first, second = (result["error"]["message"] for result in failed)
     assert ("max_tokens='1.000'" in first, "the role 'User'" in second) == (True, True)
 
 
@@ -386,7 +400,8 @@ def test_columns_named_for_settings_may_be_data(job, caplog):
     job.input = job.input.with_suffix(".csv")
     job.input.write_text("prompt,temperature,suffix,max_tokens\na,37.5,Jr,2\n")
     (result,) = job.run(overwrite=True)
-    assert ("error" in result, result["temperature"], "setting_columns" in caplog.text) == (True, "37.5", True)
+    assert (result["usage"]["completion_tokens"], result["temperature"]) == (6, "37.5")
+    assert "setting_columns" in caplog.text
     (result,) = job.run(overwrite=True, setting_columns="Max Tokens")
     assert (result["text"], result["suffix"], result["max_tokens"]) == (expected["text"], "Jr", "2")
     for none in ([], [""]):
@@ -408,13 +423,12 @@ def test_an_appended_line_cannot_take_the_number_of_a_finished_one(job):
     assert "already that of a result" in second["error"]["message"]
 
 
-def test_lines_that_only_look_like_something_else(job, caplog):
+def test_lines_that_only_look_like_something_else(job):
     (expected,) = job.run([{"prompt": "hi"}])
     assert job.run([{"prompt": "hi", "tools": []}], overwrite=True)[0]["text"] == expected["text"]
     page = {"url": "/a", "body": "hi", "Stars (1-5)": 4, "turns": [{"a": "b"}]}
     assert job.run([page], template="{body}", overwrite=True)[0]["text"] == expected["text"]
-    job.run(template="{body} {Stars (1-5)} {turns[0].a}", overwrite=True)
-    assert ("{Stars (1-5)} goes in as it" in caplog.text, "{turns[0].a} goes in as it" in caplog.text) == (True, True)
+    assert job.run([page | {"custom_id": 1}], template="{body}", overwrite=True)[0]["text"] == expected["text"]
 
 
 def test_a_tool_template_is_part_of_the_fingerprint(tmp_path):
@@ -437,13 +451,13 @@ def test_common_data_sets(job, caplog):
     assert not caplog.records
     (result,) = job.run(template=r"{turns[1]}\n{turns!r}", overwrite=True)
     assert "nothing for {turns[1]}" in result["error"]["message"]
-    assert ("a typed \\n" in caplog.text, "{turns!r} goes in as it stands" in caplog.text) == (True, True)
+    assert "a typed \\n" in caplog.text
     lines = [request("a", "/chat/completions", messages=HELLO), request("b", "/completions", prompt="a" * 300)]
     good, long = (result["response"] for result in job.run(lines, overwrite=True))
     assert (good["status_code"], long["body"]["error"]["code"]) == (200, "context_length_exceeded")
 
 
 def test_a_ray_worker_that_cannot_start_says_why_and_is_not_restarted(monkeypatch):
-    monkeypatch.setattr(cluster, "Frontend", lambda *_: 1 / 0)
+    monkeypatch.setattr(cluster, "Frontend", lambda *_, **__: 1 / 0)
     worker = cluster.Generate(cluster._Recipe("model", ".", {}, {}, {}, {}, 0, None))
     assert "division by zero" in pickle.loads(worker(cluster._block([]))["pickle"][0].as_py())

@@ -1,11 +1,14 @@
 """`embed` against the oracle's final states."""
 
+import shutil
+
 import numpy as np
 import pytest
 import tiny
 from headrace import model
 from headrace.checkpoints import load_params
 from headrace.engine import CheckpointError, HeadraceError, PoolingParams, RequestError, SamplingParams
+from headrace.engine.core import calls
 from oracle import Oracle
 
 
@@ -81,3 +84,75 @@ def test_an_embedding_model_with_no_head(tmp_path):
     llm.update_weights({"norm.weight": np.full(64, np.nan, np.float32)}, partial=True)
     with pytest.raises(HeadraceError, match="not finite"):
         llm.embed("a")
+
+
+MESSAGES = dict.fromkeys(("text", "message"), {"method": "forward", "method_output_name": "last_hidden_state"})  # noqa: RUF024
+PROMPTS = {"prompts": {"query": "Q: ", "document": "Doc: "}, "default_prompt_name": "query"}
+
+
+def embedder(folder, pooling, model=None, transformer=None, **options):
+    tiny.write(folder, "qwen3_5")
+    write_modules(folder, pooling, "Normalize")
+    tiny.write_json(folder / "config_sentence_transformers.json", model or {})
+    tiny.write_json(folder / "sentence_bert_config.json", transformer or {})
+    return tiny.engine(folder, **options)
+
+
+def test_the_checkpoints_prompts_and_sizes(tmp_path):
+    pooling = {"pooling_mode": "mean", "include_prompt": False}
+    llm = embedder(tmp_path, pooling, PROMPTS | {"truncate_dim": 8}, {"do_lower_case": True, "max_seq_length": 9})
+    shutil.rmtree(tmp_path / "1_Pooling")  # it was read at the start
+    for name, lead in ((None, b"q: "), ("document", b"doc: "), ("", b"")):
+        states = final_states(tmp_path, [*lead, *b"abc"])[len(lead) :]
+        result = llm.embed("aBc", pooling_params=PoolingParams(prompt_name=name))
+        np.testing.assert_allclose(vectors(result), [unit(states.mean(0))[:8]], atol=1e-4)
+    with pytest.raises(RequestError, match="context length is 9 tokens"):
+        llm.embed("a" * 7)
+    with pytest.raises(RequestError, match="no prompt named 'passage'"):
+        llm.embed("a", pooling_params=PoolingParams(prompt_name="passage"))
+
+
+def test_a_checkpoint_that_embeds_through_its_chat_template(tmp_path):
+    settings = {"modality_config": MESSAGES, "processing_kwargs": {"chat_template": {"add_generation_prompt": True}}}
+    llm = embedder(tmp_path, {"pooling_mode": "lasttoken"}, PROMPTS, settings)
+    before = [tiny.IM_START, *b"system\nQ: ", tiny.IM_END, 10, tiny.IM_START, *b"user\n"]
+    after = [tiny.IM_END, 10, tiny.IM_START, *b"assistant\n"]
+    assert llm.embed("abc")[0].prompt_token_ids == [*before, *b"abc", *after]
+    cut = PoolingParams(truncate_prompt_tokens=len(before + after) + 2)
+    assert llm.embed("abc", pooling_params=cut)[0].prompt_token_ids == [*before, *b"ab", *after]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"transformer": {"config_kwargs": {"is_causal": False}}}, "config_kwargs"),
+        ({"transformer": {"transformer_task": "text-generation"}}, "transformer_task"),
+        ({"model": {"model_type": "SparseEncoder"}}, "SparseEncoder"),
+        ({"hf_overrides": {"auto_map": {"AutoModel": "own.Model"}}}, "auto_map"),
+    ],
+)
+def test_what_would_give_other_embeddings_is_refused(tmp_path, files, message):
+    with pytest.raises(CheckpointError, match=message):
+        embedder(tmp_path, {"pooling_mode": "mean"}, **files).embed("a")
+
+
+def test_readings_start_again_after_a_swap(checkpoint):
+    folder = checkpoint("qwen3_5")
+    llm = tiny.engine(folder)
+    engine = llm._engine
+    (prompt,) = tiny.prompts(250)
+    mean = PoolingParams(pooling_type="mean")
+    requests = calls.for_embedding(engine, prompt, mean, None, {})
+    requests.append(engine.prepare(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0)))
+    for by, request in enumerate(requests, start=2):
+        with engine.inbox() as inbox:
+            inbox.submit(0, "0", request)
+            engine.loop._launch(engine.loop.scheduler.schedule())  # its first chunk alone
+            llm.update_weights(
+                {"model.embed_tokens.weight": tiny.load(folder)["model.embed_tokens.weight"] / by}, partial=True
+            )
+            while not (news := inbox.wait()):
+                pass
+        ((_, swapped),) = news
+        (fresh,) = llm._run([request], "", use_tqdm=False)
+        np.testing.assert_equal((swapped.embedding, swapped.prompt_logprobs), (fresh.embedding, fresh.prompt_logprobs))

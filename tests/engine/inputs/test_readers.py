@@ -5,8 +5,10 @@ import csv
 import datetime
 import gzip
 import io
+import itertools
 import json
 import lzma
+import zipfile
 
 import hypothesis.strategies as st
 import openpyxl
@@ -14,8 +16,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from headrace.engine import BatchError
+from headrace.engine.inputs import excel, streams
 from headrace.engine.inputs import json as json_reader
-from headrace.engine.inputs import streams
 from headrace.engine.inputs.reader import Reader
 from headrace.engine.inputs.table import Reading
 from hypothesis import given, settings
@@ -23,6 +25,33 @@ from xopen import xopen
 
 ROWS = [{"id": "a", "prompt": 'Say "héllo", 社区; {x}\tthen\nstop'}, {"id": "b", "prompt": " two\u2028[ "}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+MOMENT = datetime.datetime(2026, 3, 5, 14, 7, 9)
+# Each is as LibreOffice 7.4 writes it to a CSV, less the spaces at its ends.
+FORMATTED_CELLS = [
+    (2134, "00000", "02134"),
+    (0.125, "0.0%", "12.5%"),
+    (0.125, "0%", "13%"),
+    (2.675, "0.00", "2.68"),
+    (-1234567.891, "#,##0.00", "-1,234,567.89"),
+    (-1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "($1,234.50)"),
+    (1234.5, "#,##0.00\\ [$€-1]", "1,234.50 €"),
+    (0, '0;-0;"none"', "none"),
+    (2125550123, "[<=9999999]###-####;(###) ###-####", "(212) 555-0123"),
+    (12345678, "000-00-0000", "012-34-5678"),
+    (1234567, '0.0,,"M"', "1.2M"),
+    (0.5, "#.##", ".5"),
+    (12345.678, "0.00E+00", "1.23E+04"),
+    (0.00099999, "0.0E+0", "1.0E-3"),
+    (2.75, "# ?/?", "2 3/4"),
+    (7, 'General" kg"', "7 kg"),
+    ("a", '"No. "@', "No. a"),
+    ("007", "0.00", "007"),
+    (MOMENT, "dd/mm/yyyy", "05/03/2026"),
+    (MOMENT, "dddd, mmm d, yy h:mm AM/PM", "Thursday, Mar 5, 26 2:07 PM"),
+    (MOMENT.time(), "mm:ss", "07:09"),
+    (datetime.timedelta(hours=26, minutes=5), "[h]:mm", "26:05"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -125,11 +154,12 @@ def test_a_tsv_with_no_quoting(read):
     ]
 
 
-def test_quotes_in_a_tsv(read, caplog):
+def test_quotes_in_a_tsv(read):
     prompts = lambda text, **options: [r.fields["prompt"] for r in read("a.tsv", "id\tprompt\n" + text, **options)]  # noqa: E731
     assert prompts('1\t"Hello"\n2\t"a ""b"" c"\n3\t"a\nb"\n') == ['"Hello"', 'a "b" c', "a\nb"]
-    assert not caplog.records
-    assert (prompts('1\t"a, b"\n'), "could be quoting" in caplog.text) == (["a, b"], True)
+    assert prompts('1\t"a, b"\n2\t"5"" wide"\n') == ["a, b", '5" wide']
+    assert "set quoting" in read("a.tsv", 'id\tprompt\n1\t"a, b"\n')[0].error
+    assert read("a.tsv", 'id\tprompt\tnote\n1\t"Hello"\n')[0].fields["prompt"] == '"Hello"'
     either = '1\t"Open\n2\tshut"\n'
     assert (prompts(either, quoting=False), prompts(either, quoting=True)) == (['"Open', 'shut"'], ["Open\n2\tshut"])
 
@@ -298,3 +328,55 @@ def test_what_a_library_writes_is_read_back(read, prompts, delimiter):
     assert [r.fields for r in read("a.json", json.dumps(rows))] == rows
     text = json.dumps(rows)
     assert [json.loads(item) for item in json_reader._items(iter(text), "")] == rows  # one character a read
+
+
+@pytest.mark.parametrize(("value", "number_format", "shown"), FORMATTED_CELLS)
+def test_a_cell_is_what_the_sheet_shows(read, value, number_format, shown):
+    book = openpyxl.Workbook()
+    book.active["A1"] = "prompt"
+    book.active["A2"] = value
+    book.active["A2"].number_format = number_format
+    book.save(data := io.BytesIO())
+    assert read("a.xlsx", data.getvalue())[0].fields == {"prompt": shown}
+
+
+def test_records_in_a_list_beside_notes(read):
+    wrapped = {"canary": "x", "keywords": ["a"], "authors": [{"name": "b"}], "examples": ROWS}
+    for text in (json.dumps(wrapped), json.dumps(wrapped, indent=2)):
+        assert [(record.line, record.fields) for record in read("a.json", text)] == list(enumerate(ROWS, start=1))
+    with_shots = {"prompt": "a", "examples": ROWS}
+    assert [record.fields for record in read("a.jsonl", json.dumps(with_shots))] == [with_shots]
+    with pytest.raises(BatchError, match=r"each of \['train', 'test'\]"):
+        read("a.json", json.dumps({"train": ROWS, "test": ROWS}))
+
+
+def test_a_repeated_header_counts_only_if_it_is_read(read):
+    rows = [["note", "prompt", "note", "Note", "note_2"], list("abcde")]
+    arrow = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table([[cell] for cell in rows[1]], names=rows[0]), arrow)
+    files = {"a.csv": "\n".join(map(",".join, rows)), "a.xlsx": workbook(a=rows), "a.parquet": arrow.getvalue()}
+    for name, data in files.items():
+        assert read(name, data)[0].fields == {"note": "a", "prompt": "b", "note_3": "c", "Note": "d", "note_2": "e"}
+        with pytest.raises(BatchError, match="two columns named 'note'"):
+            read(name, data, also_read=("note",))
+
+
+def test_a_workbooks_limits(read, monkeypatch):
+    far = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(workbook(a=[["prompt"], ["a"]]))) as source, zipfile.ZipFile(far, "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name, source.read(name).replace(b'<row r="2"', b'<row r="2000000000"'))
+    with pytest.raises(BatchError, match="limit of 1,048,576 rows"):
+        read("a.xlsx", far.getvalue())
+    monkeypatch.setattr(excel, "MAX_PIPED_BYTES", 1 << 20)
+    with pytest.raises(BatchError, match="limit of 1 MiB"):
+        read("a.xlsx.gz", gzip.compress(b"PK\x03\x04" + bytes(1 << 22)))
+
+
+def test_stray_quotes_take_linear_time(read, monkeypatch):
+    reads = itertools.count()
+    take = streams.Lines.__next__
+    monkeypatch.setattr(streams.Lines, "__next__", lambda lines: (next(reads), take(lines))[1])
+    records = read("a.csv", "prompt,b,c\n" + '5",x,"y\n' * 1000 + "a,b,c\n")
+    assert [bool(record.error) for record in records] == [True] * 1000 + [False]
+    assert next(reads) < 5000

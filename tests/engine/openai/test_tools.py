@@ -1,10 +1,11 @@
 """Finding tool calls in a reply."""
 
+import dataclasses
 import json
 
 import hypothesis.strategies as st
 import pytest
-from headrace.engine.openai.calls import CallFinder, ThoughtFilter
+from headrace.engine.openai.calls import OPEN, CallFinder, ThoughtFilter
 from headrace.engine.openai.tools import ToolUse
 from hypothesis import given, settings
 
@@ -66,9 +67,11 @@ def test_calls(text, content, arguments):
         "a < b \n",
         JSON[:-3],
         JSON.replace('"f"', '"g"'),
-        JSON.replace("}}", "}"),
         tags(s=1).replace("</par", "<"),
-        tags(s="x", n=1).replace("</parameter>\n", "", 1),
+        tags(s="x").removesuffix("</parameter>\n</function>\n</tool_call>"),
+        f"```\n{tags(s=1).removeprefix(OPEN)}\n```",
+        "Write `<function=f></function>`",
+        "<function=g>\n</function>\n</tool_call>",
         JSON.replace('"arguments"', '"args"'),
         '<tool_call>{"name": "f", "s": "x"}</tool_call>',
         '{"name": "Ann", "parameters": {}}',
@@ -77,13 +80,57 @@ def test_calls(text, content, arguments):
         f"Send {BARE} to it",
         "[TOOL_CALLS] []",
         "[1] {",
-        gemma("s:Paris"),
         gemma("s:~Paris"),
         gemma("n:1").replace(":f", ":g"),
     ],
 )
 def test_what_is_no_call_stays_content(text):
     assert find([text]) == find(list(text)) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "arguments"),
+    [
+        ("I'll look.\n\n" + tags(s=7, n=7).removeprefix(OPEN), "I'll look.", [{"s": "7", "n": 7}]),
+        ("<function=f><parameter=n>1</parameter></function></tool_call>", "", [{"n": 1}]),
+        ("<function=f>\n</function>\n<function=f>\n</function>\nDone", "\nDone", [{}, {}]),
+        (tags(s="x", n=1).replace("</parameter>\n", "", 1), "", [{"s": "x", "n": 1}]),
+        (tags(s="x").replace("</parameter>\n", "") + tags(s="y"), "", [{"s": "x"}, {"s": "y"}]),
+        (tags(s="x").replace("</parameter>", "</parameter/>"), "", [{"s": "x"}]),
+        (tags(n=1).replace("</function>\n", ""), "", [{"n": 1}]),
+        (tags(n=1).removesuffix("</tool_call>") + tags(n=2).removeprefix(OPEN), "", [{"n": 1}, {"n": 2}]),
+        (tags(o="{'a': None}", b="TRUE"), "", [{"o": {"a": None}, "b": True}]),
+        (JSON.replace("}}", "}"), "", [{"s": "é"}]),
+        (JSON.replace("}}", "}}}"), "", [{"s": "é"}]),
+        (JSON.replace("}}", "}}}").replace('{"name', '{{"name'), "", [{"s": "é"}]),
+        (JSON.replace('"', "'"), "", [{"s": "é"}]),
+        (f"<tool_call>\n```json\n{BARE}\n{BARE}\n```\n</tool_call>", "", [{"n": 1}] * 2),
+        (JSON.removesuffix("</tool_call>") + JSON, "", [{"s": "é"}] * 2),
+        (JSON.replace('"f"', '"functions.f"'), "", [{"s": "é"}]),
+        ('<function=f>{"n": "5"}</function>', "", [{"n": 5}]),
+        (
+            BARE.replace('"n": 1', '"n": "5", "b": "false", "s": 42, "o": "{\\"a\\": \\"1\\"}", "e": "1"'),
+            "",
+            [{"n": 5, "b": False, "s": "42", "o": {"a": "1"}, "e": "1"}],
+        ),
+        (BARE.replace("1", '"five"'), "", [{"n": "five"}]),
+        (gemma("s:Paris"), "", [{"s": "Paris"}]),
+        (gemma("s:Paris, France~,n:5"), "", [{"s": "Paris, France", "n": 5}]),
+        (gemma("n:5,s:in Tokyo~"), "", [{"n": 5, "s": "in Tokyo"}]),
+        (gemma("s:'a, b: c',o:{k:[x,2]}"), "", [{"s": "a, b: c", "o": {"k": ["x", 2]}}]),
+        (gemma("s:~look~n:90"), "", [{"s": "look", "n": 90}]),
+        (gemma("n:~3~"), "", [{"n": 3}]),
+        ('<|tool_call>call:mcp:f(s="x", b=True)<tool_call|>', "", [{"s": "x", "b": True}]),
+    ],
+)
+def test_each_familys_slips(text, content, arguments):
+    assert find([text]) == find(list(text)) == (content, arguments)
+
+
+def test_json_with_only_its_closing_tag_is_a_call_where_the_template_asks_for_tags():
+    use = dataclasses.replace(ToolUse.of({"tools": TOOLS}), bare=False)
+    assert CallFinder(use).feed(JSON.removeprefix(OPEN), last=True) == ("", [("f", '{"s": "é"}')])
+    assert CallFinder(use).feed(BARE, last=True) == (BARE, [])
 
 
 def test_a_required_call_before_the_end_token():
@@ -98,7 +145,11 @@ MARKS = ["<tool_call>", "</tool_call>", "<tool", "[TOOL_CALLS]", "<|python_tag|>
 
 
 @settings(max_examples=500)
-@given(st.lists(st.sampled_from([JSON, BARE, tags(n=1), *MARKS, "\n", " ", "x"]), min_size=1))
+@given(
+    st.lists(
+        st.sampled_from([JSON, BARE, tags(n=1), "<function=f>", "</function>", *MARKS, "\n", " ", "x"]), min_size=1
+    )
+)
 def test_streaming_changes_nothing(pieces):
     assert find(["".join(pieces)]) == find(pieces) == find(list("".join(pieces)))
 

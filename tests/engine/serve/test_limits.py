@@ -1,14 +1,18 @@
 """What one client can cost the server, and who may be a client."""
 
 import contextlib
+import http.client
 import json
 import socket
+import sys
 import tracemalloc
 
+import psutil
 import pytest
 from headrace.engine import OptionError
-from headrace.engine.serve import bodies, connections
+from headrace.engine.serve import bodies, connections, server
 from headrace.engine.serve.options import ServeOptions
+from headrace.scripts.main import main
 from serving import Served, wait_until
 
 PATH = "/v1/completions"
@@ -109,3 +113,53 @@ def test_with_a_key_the_key_decides_and_a_preflight_needs_none(serve):
     asking += "\r\nAccess-Control-Request-Headers: authorization"
     with connect(served, f"OPTIONS {PATH} HTTP/1.1\r\nHost: a\r\n{asking}\r\n\r\n".encode()) as client:
         assert client.recv(4096).startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize(
+    ("sharing", "shared"),
+    [({}, "same"), ({"share_prefixes": "user"}, "same address"), ({"share_prefixes": "all"}, None)],
+)
+def test_prefixes_are_shared_within_one_caller(serve, llm, sharing, shared):
+    served = serve(api_key=None, **sharing)
+    llm.reset_prefix_cache()
+
+    def is_cached(key="a", source="127.0.0.1", **fields):
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", served.port, source_address=(source, 0))
+        ) as client:
+            body = json.dumps(BODY | {"prompt": "PIN 1234 " * 9, "user": "ann"} | fields)
+            client.request("POST", PATH, body, {"Authorization": f"Bearer {key}"})
+            return json.load(client.getresponse())["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    is_cached(), is_cached()  # the second leaves a snapshot
+    others = {"same": {}, "key": {"key": "b"}, "address": {"source": "127.0.0.2"}, "user": {"user": "bob"}}
+    others["safety_identifier"] = {"safety_identifier": "x"}
+    assert [name for name, fields in others.items() if is_cached(**fields)] == (shared.split() if shared else [*others])
+
+
+def test_a_public_address_needs_a_key(monkeypatch):
+    with pytest.raises(OptionError, match="set api_key, or else allow_unauthenticated"):
+        server.bind(ServeOptions(host="0.0.0.0", port=0))
+    server.bind(ServeOptions(host="0.0.0.0", port=0, allow_unauthenticated=True)).close()  # it never listens
+    monkeypatch.delenv("HEADRACE_API_KEY", raising=False)
+    monkeypatch.setenv("VLLM_API_KEY", "ported")
+    monkeypatch.setattr(connections, "raise_file_limit", lambda: None)
+    monkeypatch.setattr(server, "bind", lambda options: sys.exit(options.api_key))
+    with pytest.raises(SystemExit, match="ported"):
+        main(["serve", "--host=0.0.0.0"])
+
+
+def test_connections_leave_files_for_the_engine(serve, monkeypatch):
+    room = psutil.Process().num_fds() + connections.SPARE_FILES + 20
+    monkeypatch.setattr(connections.resource, "getrlimit", lambda _: (room, room))
+    served = serve()
+    with contextlib.ExitStack() as stack:
+        clients = [http.client.HTTPConnection("127.0.0.1", served.port, timeout=60) for _ in range(60)]
+        for client in clients:
+            stack.enter_context(contextlib.closing(client)).connect()
+        wait_until(lambda: len(served.server.server_state.connections) == served.server._door._most <= 20)
+        statuses = []
+        for client in clients:
+            client.request("POST", PATH, json.dumps(BODY), {"Authorization": "Bearer key", "Connection": "close"})
+            statuses.append(client.getresponse().status)
+    assert (set(statuses), statuses[0], statuses[-1]) == ({200, 429}, 429, 200)

@@ -97,7 +97,7 @@ def test_a_response_is_the_chat_reply_and_runs_in_a_batch(serve, llm):
     [
         ({"previous_response_id": "resp_1"}, "nothing is stored"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "middle"}, "truncation"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item 0"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}]}, "not text"),
         ({"input": ""}, "not empty"),

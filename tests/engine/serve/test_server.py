@@ -222,7 +222,7 @@ def test_shutting_down_drains(engine, gate, seconds, status):
         connection = served.send("/v1/completions", LONG | {"stream": False})
         wait_until(lambda: engine.stats().waiting)
         served.server.handle_exit(15, None)
-        wait_until(lambda: not served.server.servers[0].is_serving())
+        wait_until(lambda: served.server._admitting.done())
         wait_until(lambda: seconds or not served.server._service.worker._commands.empty())
         gate.open()
         assert connection.getresponse().status == status

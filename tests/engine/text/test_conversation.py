@@ -121,3 +121,46 @@ def test_a_template_that_has_tools_only_in_a_message_refuses_them():
     template = "{% for m in messages %}{{ m.content }}{% if 'tools' in m %}{{ m.tools }}{% endif %}{% endfor %}"
     with pytest.raises(RequestError, match="no place for tools"):
         render(template, ("user", "hi"), tools=[TOOL])
+
+
+@pytest.mark.parametrize(
+    ("asked", "written"),
+    [
+        ("<tool_call>", '<tool_call>\n{"name": "f", "arguments": {"n": "call 0"}}\n</tool_call>'),
+        ("<|tool_call|>", '<|tool_call|>[{"name": "f", "arguments": {"n": "call 0"}}]'),
+    ],
+    ids=["SmolLM3", "Granite"],
+)
+def test_earlier_calls_are_written_as_the_template_asks_for_them(asked, written):
+    template = f"Call with {asked}" + "{% for m in messages %}|{{ m.content }}{% endfor %}"
+    assert render(template, ("user", "a"), calling("x")) == f"Call with {asked}|a|{written}"
+
+
+def test_a_template_with_few_levels_of_effort_gets_the_nearest():
+    template = "{{ reasoning_effort if reasoning_effort in ('xhigh', 'medium', 'low') else raise_exception('no') }}"
+    efforts = [render(template, ("user", "a"), reasoning_effort=each) for each in ("minimal", "medium", "high", "max")]
+    assert efforts == ["low", "medium", "xhigh", "xhigh"]
+
+
+def test_a_template_that_takes_one_system_message_gets_them_all():
+    check = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('first') }}{% endfor %}"
+    expected = render(stage.QWEN, ("system", "s\n\nt"), ("user", "a"))
+    assert render(check + stage.QWEN, ("system", "s"), ("system", "t"), ("user", "a")) == expected
+    assert render(check + stage.QWEN, ("system", "s"), ("user", "a"), ("developer", "t")) == expected
+
+
+def test_verbosity():
+    hello = ("user", "a")
+    assert render("{{ verbosity }}", hello, verbosity="low") == "low"
+    assert render(stage.QWEN, hello, verbosity="medium") == render(stage.QWEN, hello)
+    assert render(stage.QWEN, ("system", "s"), hello, verbosity="low").startswith("<|im_start|>system\ns\n\nKeep your")
+    with pytest.raises(RequestError, match="verbosity='terse'"):
+        render(stage.QWEN, hello, verbosity="terse")
+
+
+def test_every_released_template_takes_what_clients_send(release_files):
+    for path in (release_files / "templates").iterdir():
+        text = render(
+            path.read_text(), ("system", "one"), ("system", "two"), ("user", "three"), reasoning_effort="high"
+        )
+        assert all(word in text for word in ("one", "two", "three")), path.name
