@@ -24,6 +24,11 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _EXACT = decimal.Context(prec=1000, rounding=decimal.ROUND_HALF_UP)
 # Excel shows these in the reader's own locale, so they come out as ISO dates.
 _LOCAL_DATES = re.compile(r"mm-dd-yy$|m/d/yy h:mm$|\[\$-(f800|f400|x-sys)", re.IGNORECASE)
+# openpyxl misspells these two of Excel's built-in formats.
+_BUILT_IN = {
+    '_("$"* #,##0.00_)_("$"* \\(#,##0.00\\)_("$"* "-"??_)_(@_)': '"$"#,##0.00;"$"(#,##0.00);"$-"',
+    "mmss.0": "mm:ss.0",
+}
 
 Moment = datetime.datetime | datetime.date | datetime.time | datetime.timedelta
 
@@ -55,7 +60,7 @@ def shown(value: str | float | Moment, number_format: str) -> str | None:
     """None where the format leaves it to the locale, or says nothing of such a value."""
     if number_format == "General" or len(number_format) > _LONGEST_FORMAT or _LOCAL_DATES.match(number_format):
         return None
-    sections = _sections(number_format)
+    sections = _sections(_BUILT_IN.get(number_format, number_format))
     if isinstance(value, str):
         if "@" not in sections[-1].codes:
             return None

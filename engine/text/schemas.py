@@ -1,8 +1,7 @@
 """Makes a JSON schema one that llguidance can take, or refuses it."""
 
-import graphlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -62,15 +61,14 @@ def _sum_of_depths(schema: Schema) -> int:
 
 
 def _longest_path(schema: Schema) -> int:
-    from scipy import sparse  # type: ignore[import-untyped]
-
     if _has_inner_ids(schema):
         return _sum_of_depths(schema)
     numbers = {"#": 0}
     targets = ["#"]
     depths = []
-    edges = []
-    for number, target in enumerate(targets):  # it grows meanwhile
+    following: list[list[int]] = []
+    edges = 0
+    for target in targets:  # it grows meanwhile
         try:
             references = list(_references(_resolved(schema, target), definitions=False))
         except (LookupError, TypeError, ValueError):  # an anchor, say
@@ -80,21 +78,40 @@ def _longest_path(schema: Schema) -> int:
             if reference not in numbers:
                 numbers[reference] = len(targets)
                 targets.append(reference)
-            edges.append((number, numbers[reference]))
-        if len(edges) > _MOST_EDGES:
+        following.append([numbers[reference] for reference, _ in references])
+        edges += len(references)
+        if edges > _MOST_EDGES:
             return _sum_of_depths(schema)
-    graph = sparse.coo_array(([1] * len(edges), tuple(zip(*edges, strict=True)) or ([], [])), (len(targets),) * 2)
-    count, cycle_of = sparse.csgraph.connected_components(graph, connection="strong")
-    longest = [0] * count
-    for cycle, depth in zip(cycle_of, depths, strict=True):
-        longest[cycle] += depth
-    following: dict[int, set[int]] = {cycle: set() for cycle in range(count)}
-    for source, destination in edges:
-        following[cycle_of[source]].add(cycle_of[destination])
-    following = {cycle: others - {cycle} for cycle, others in following.items()}
-    for cycle in graphlib.TopologicalSorter(following).static_order():
-        longest[cycle] += max((longest[other] for other in following[cycle]), default=0)
-    return longest[cycle_of[0]]
+    return _heaviest_path(following, depths)
+
+
+def _heaviest_path(following: list[list[int]], weights: list[int]) -> int:
+    """From node 0, through whole strongly connected components. Kosaraju's algorithm finds them in order."""
+    before: list[list[int]] = [[] for _ in following]
+    for node, others in enumerate(following):
+        for other in others:
+            before[other].append(node)
+    heaviest: dict[int, int] = {}
+    for first in reversed(_postorder(following, 0, set())):
+        if first not in heaviest:
+            component = _postorder(before, first, heaviest)
+            so_far = max((heaviest.get(other, 0) for node in component for other in before[node]), default=0)
+            heaviest |= dict.fromkeys(component, so_far + sum(weights[node] for node in component))
+    return max(heaviest.values())
+
+
+def _postorder(following: list[list[int]], first: int, skipped: Container[int]) -> list[int]:
+    finished = []
+    seen = {first}
+    path = [(first, iter(following[first]))]
+    while path:
+        node = next((node for node in path[-1][1] if node not in seen and node not in skipped), None)
+        if node is None:
+            finished.append(path.pop()[0])
+        else:
+            seen.add(node)
+            path.append((node, iter(following[node])))
+    return finished
 
 
 def _has_inner_ids(schema: Schema) -> bool:

@@ -125,8 +125,8 @@ def released(name, llm, folder):
     state = json.loads((FIXTURES / f"{name}.jsonl.state").read_text())
     source = llm._frontend.checkpoint.source
     state["job"]["model"] = fingerprint(source, [source.folder / "model.safetensors"])
-    state["job"] |= {} if llm._frontend.options.max_model_len == 256 else {"max_model_len": None}
-    state["job"] = {key: value for key, value in state["job"].items() if value is not None}
+    if llm._frontend.options.max_model_len is None:
+        del state["job"]["max_model_len"]
     tiny.write_json(folder / "out.jsonl.state", state)
     whole = (FIXTURES / f"{name}.jsonl").read_bytes()
     (folder / "out.jsonl").write_bytes(whole.splitlines(keepends=True)[0])

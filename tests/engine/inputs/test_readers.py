@@ -50,6 +50,8 @@ FORMATTED_CELLS = [
     (MOMENT, "dd/mm/yyyy", "05/03/2026"),
     (MOMENT, "dddd, mmm d, yy h:mm AM/PM", "Thursday, Mar 5, 26 2:07 PM"),
     (MOMENT.time(), "mm:ss", "07:09"),
+    (MOMENT.time(), openpyxl.styles.numbers.BUILTIN_FORMATS[47], "07:09.0"),
+    (-1234.5, openpyxl.styles.numbers.BUILTIN_FORMATS[44], "$(1,234.50)"),
     (datetime.timedelta(hours=26, minutes=5), "[h]:mm", "26:05"),
 ]
 

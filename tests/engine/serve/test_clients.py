@@ -134,9 +134,8 @@ def test_references_that_lead_too_deep_are_refused(served):
     def status(count, link, **more):
         links = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(count)} | {f"d{count}": {"const": 1}}
         schema = {"$ref": "#/$defs/d0", "$defs": links} | more
-        return served.get("/v1/completions", {"prompt": "a", "max_tokens": 1, "structured_outputs": {"json": schema}})[
-            0
-        ]
+        body = {"prompt": "a", "max_tokens": 1, "structured_outputs": {"json": schema}}
+        return served.get("/v1/completions", body)[0]
 
     assert [status(count, lambda reference: reference) for count in (500, 3000)] == [200, 400]
     assert status(3000, lambda reference: {"anyOf": [{"$ref": "#"}, reference]}) == 400

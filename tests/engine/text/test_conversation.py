@@ -160,7 +160,7 @@ def test_verbosity():
 
 def test_every_released_template_takes_what_clients_send(release_files):
     for path in (release_files / "templates").iterdir():
-        text = render(
-            path.read_text(), ("system", "one"), ("system", "two"), ("user", "three"), reasoning_effort="high"
-        )
+        messages = [("system", "one"), ("system", "two"), ("user", "three")]
+        tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+        text = render(path.read_text(), *messages, reasoning_effort="high", chat_template_kwargs=tokens)
         assert all(word in text for word in ("one", "two", "three")), path.name
