@@ -75,7 +75,7 @@ class Bench:
         self.config = frontend.checkpoint.config
         source = frontend.checkpoint.source
         longest = max(length for _, length in loads) + shared + values.output_len
-        self._refuse_longer(longest, frontend.options.max_model_len or self.config.max_positions)
+        self._refuse_longer(longest, frontend.options.max_model_len or self.config.default_context)
         dense_files = source and not values.random_weights and not frontend.checkpoint.scheme
         job = {
             "model": self.model if source else REFERENCE_SETTINGS,

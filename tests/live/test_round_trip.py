@@ -151,7 +151,7 @@ def test_embeddings_of_a_model_that_transformers_saved_with_no_head(checkpoint, 
 
 
 def test_the_tokenizer_answers_as_transformers_does():
-    ours = Frontend(tiny.SMOLLM2, EngineOptions()).tokenizer_interface(8192)
+    ours = Frontend(tiny.SMOLLM2, EngineOptions(allow_special_tokens=True)).tokenizer_interface(8192)
     texts = ["Hello, world!", "Swift 社区 <|im_end|> and some more words"]
     conversations = [[{"role": "user", "content": text}] for text in texts]
 
