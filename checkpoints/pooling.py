@@ -122,7 +122,7 @@ def _module_paths(source: Source, legacy: bool) -> dict[str, str]:
     for name, kind in zip(names, kinds, strict=True):
         if kind not in expected or not (legacy or name.startswith("sentence_transformers.")):
             raise CheckpointError(f"{path} has the module {brief(name, 120)}, which is not implemented")
-    if not legacy and kinds not in (expected, expected[:2]):
+    if not legacy and kinds != expected[: len(kinds)]:
         raise CheckpointError(f"{path} has the modules {brief(kinds)}; only {', '.join(expected)} is implemented")
     return {kind: str(module.get("path")) for kind, module in zip(kinds, modules, strict=True)}
 
@@ -153,7 +153,9 @@ def _with_preprocessing(embedder: Embedder, source: Source) -> Embedder:
     chat = transformer.processing_kwargs.chat_template if "message" in transformer.modality_config else None
     if chat is not None and (transformer.do_lower_case or chat.keys() & {"max_length", "truncation", "chat_template"}):
         raise CheckpointError(f"{source.folder / name} changes the chat template's text, which is not implemented")
-    return replace(embedder, chat=chat, lower_case=transformer.do_lower_case, max_len=transformer.max_seq_length)
+    own_limit = source.json("tokenizer_config.json").get("model_max_length")
+    max_len = transformer.max_seq_length or (own_limit if isinstance(own_limit, int) and own_limit > 0 else None)
+    return replace(embedder, chat=chat, lower_case=transformer.do_lower_case, max_len=max_len)
 
 
 _File = TypeVar("_File", bound=pydantic.BaseModel)

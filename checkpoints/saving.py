@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 
 from ..model import disk
 from ..model.config import ModelConfig
+from ..model.config.settings import with_kept_rope_numbers
 from ..model.errors import CheckpointError, OptionError, brief
 from ..model.weights import int4
 from ..model.weights.formats import narrowed
@@ -81,7 +82,7 @@ def save(
     if format not in get_args(Format):
         raise OptionError(f"format is native or safetensors, not {brief(format)}")
     target = check_target(folder, overwrite)
-    settings = _without_quantization(origin.settings)
+    settings = _saved_settings(origin.settings)
     settings["tie_word_embeddings"] = config.tied_head and not config.headless
     try:
         with _staging(target) as staged:
@@ -120,9 +121,10 @@ def _copy(source: Source | None, patterns: Iterable[str], target: Path) -> None:
         (target / name).write_bytes(data)
 
 
-def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in settings.items() if key != "quantization_config"}
-    return {key: _without_quantization(value) if isinstance(value, dict) else value for key, value in kept.items()}
+def _saved_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without the source's quantisation, and with RoPE's numbers where transformers finds them too."""
+    kept = {key: value for key, value in with_kept_rope_numbers(settings).items() if key != "quantization_config"}
+    return {key: _saved_settings(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 @contextlib.contextmanager

@@ -83,7 +83,7 @@ def _parsed(text: str, braces: re.Pattern[str]) -> tuple[list[str], list[str]]:
     """The template's own pieces of text, and the names between them."""
     own = [""]
     names = []
-    depth = 0  # in an example of JSON, where `}}` is two braces
+    opened = []  # `}}` is one brace, unless it closes two single ones, as in an example of JSON
     at = 0
     while found := braces.search(text, at):
         own[-1] += text[at : found.start()]
@@ -93,11 +93,9 @@ def _parsed(text: str, braces: re.Pattern[str]) -> tuple[list[str], list[str]]:
             own.append("")
             continue
         own[-1] += found[0][0]
-        if found[0] == "{":
-            depth += 1
-        elif found[0] == "}" and depth:
-            depth -= 1
-        elif found[0] == "}" and text.startswith("}", at):
+        if found[0] != "}":
+            opened.append(found[0])
+        elif (opened.pop() if opened else "{{") == "{{" and text.startswith("}", at):
             at += 1
     own[-1] += text[at:]
     return own, names

@@ -234,6 +234,8 @@ class Frontend:
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling_params must be a SamplingParams, not {brief(params)}")
         params = self._own_copy(params or self.default_params)
+        if (suppressed := self._defaults.params.logit_bias) and params.max_tokens != 0 and not params.allowed_token_ids:
+            params = params.clone(logit_bias=suppressed | (params.logit_bias or {}))
         if self.headless and (params.max_tokens != 0 or params.prompt_logprobs is not None):
             raise RequestError(f"{self.model} is an embedding model, whose checkpoint has no output head; use embed")
         room = max_model_len - (0 if params.max_tokens == 0 else max(params.min_tokens, 1))

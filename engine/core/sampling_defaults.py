@@ -37,13 +37,13 @@ def read_defaults(checkpoint: Checkpoint, options: EngineOptions, legacy: bool) 
     settings = generation_settings(generation)
     unimplemented = None
     if not legacy:
-        settings |= _translated(generation)
+        settings |= _translated(generation, checkpoint.config.vocab_size)
         unimplemented = next((f"{key}={brief(generation[key])}" for key in _unimplemented(generation)), None)
     settings |= generation_settings(options.override_generation_config or {})
     return Defaults(SamplingParams(**settings), unimplemented)
 
 
-def _translated(generation: Mapping[str, Any]) -> dict[str, Any]:
+def _translated(generation: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if generation.get("do_sample") is False:
         settings["temperature"] = 0
@@ -51,7 +51,8 @@ def _translated(generation: Mapping[str, Any]) -> dict[str, Any]:
         settings["stop"] = stops
     try:
         words = [word[0] for word in generation.get("bad_words_ids") or () if len(word) == 1]
-        if banned := dict.fromkeys([*(generation.get("suppress_tokens") or ()), *words], _BANNED):
+        suppressed = [*(generation.get("suppress_tokens") or ()), *words]
+        if banned := {token: _BANNED for token in suppressed if token < vocab_size}:
             settings["logit_bias"] = banned
     except (TypeError, LookupError):
         raise OptionError("suppress_tokens or bad_words_ids with something else than ids") from None

@@ -12,7 +12,7 @@ _TOKEN = re.compile(
     r"""
     "(?P<text>[^"]*)" | \\(?P<letter>.) | (?P<space>_.) | \*. | \[\$(?P<currency>[^]-]*)[^]]*\]
     | \[(?P<relation>[<>=]{1,2})(?P<bound>-?[\d.]+)\]
-    | (?P<code>\[(?:h+|m+|s+)\] | general | am/pm | a/p | e[+-] | y+ | m+ | d+ | h+ | s+ | [0#?.,%/@;])
+    | (?P<code>\[(?:h+|m+|s+)\] | general | am/pm | a/p | e[+-] | y+ | m+ | d+ | h+ | s+ | aaa+ | [beg]+ | [0#?.,%/@;])
     | \[[^]]*\] | (?P<other>.)
     """,
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
@@ -71,6 +71,8 @@ def shown(value: str | float | Moment, number_format: str) -> str | None:
         return None
     if isinstance(value, int | float):
         return _number(value, numeric)
+    if any(re.fullmatch("aaa+|[beg]+", code) for code in numeric[0].codes):  # Asian calendars' weekdays, eras and years
+        return None
     return _moment(value, numeric[0].tokens)
 
 
@@ -206,7 +208,10 @@ def _moment(value: Moment, tokens: list[_Token]) -> str:
     codes = [token.code for token in tokens]
     decimals = codes.count("0")
     serial = decimal.Decimal(f"{to_excel(value) * 86_400:.3f}")
-    seconds = abs(serial).quantize(decimal.Decimal(10) ** -min(decimals, 3), context=_EXACT)
+    unit = decimal.Decimal(10) ** -min(decimals, 3)
+    seconds = abs(serial).quantize(unit, context=_EXACT)
+    if isinstance(value, datetime.date) and seconds // 86_400 > abs(serial) // 86_400:  # it stays within its day
+        seconds -= unit
     day = value if isinstance(value, datetime.date) else datetime.date(1900, 1, 1)
     fraction = iter(f"{seconds % 1:.3f}"[2:])
     twelve_hours = "am/pm" in codes or "a/p" in codes

@@ -41,6 +41,7 @@ _PARAMETER = re.compile(
     r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|</function>\s*(?:</tool_call>|\Z))", re.DOTALL
 )
 _NEXT_PARAMETER = re.compile(r"^<parameter=[^<>\n]+>$", re.MULTILINE)
+_INLINE = re.compile(r"^<parameter=([^<>\n]+)>", re.MULTILINE)  # the same, with its value on that line
 _NAME_AND_ARGS = re.compile(r"([^\[\]\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
 _GEMMA_NAME = re.compile(r"call:([^{}\s]+)\s*")
 _LOOSE_GEMMA = re.compile(r"(?:call)?:?\s*([^{}()\s]+)\s*([{(].*?)<tool_call\|>", re.DOTALL)
@@ -80,6 +81,8 @@ class CallFinder:
         while (start := self._next_start(last)) is not None:
             try:
                 found, end = self._read_or_mend(start, last)
+                if self._is_only_mentioned(start, end):
+                    raise ValueError
             except (ValueError, RecursionError):
                 if not last:  # it may yet become a call
                     return content + self._release(start), calls
@@ -138,6 +141,12 @@ class CallFinder:
         if not values:
             raise ValueError
         return list(map(self._call, values)), end
+
+    def _is_only_mentioned(self, start: int, end: int) -> bool:
+        """In the middle of a line, and with neither of a call's outer tags."""
+        text = self._text
+        before = text[max(text.rfind("\n", 0, start), self._call_end, 0) : start]
+        return text.startswith(FUNCTION, start) and bool(before.strip()) and not text.endswith(CLOSE, 0, end)
 
     def _mark_at(self, start: int) -> tuple[str, int]:
         """The mark of the call that begins here, if it has one, and where the call's own text begins."""
@@ -208,7 +217,10 @@ class CallFinder:
             strict = name in self._use.strict
             if not strict and _NEXT_PARAMETER.search(value):  # its own closing tag is missing
                 raise ValueError
-            arguments[key] = _typed(value, Parameter(self._use.schemas[name], key), strict)
+            schema = self._use.schemas[name]
+            if self._use.allows_slips and any(Parameter(schema, other).schema for other in _INLINE.findall(value)):
+                raise ValueError
+            arguments[key] = _typed(value, Parameter(schema, key), strict)
             at = tagged.end()
         if not text.startswith("</function>", at):
             raise ValueError

@@ -15,22 +15,27 @@ import re
 import warnings
 from typing import Any
 
-from .tools import Schema, nodes_of, types_of
+from .tools import Schema, nodes_of, types_of, values_of
 
 DECODER = json.JSONDecoder(strict=False)  # models write real line breaks inside strings
 
-_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*?)(?:</function>(?:\s*</tool_call>)?|</tool_call>)", re.DOTALL)
+_FUNCTION = re.compile(  # a closing tag in the middle of a line is part of a value
+    r"<function=([^<>\n]+)>(.*?)(?<=[\n>}]) *(?:</function>(?:\s*</tool_call>)?|</tool_call>)", re.DOTALL
+)
+_STRAY_END = re.compile(r"(?:(?!<function=).)*?</parameter>", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?")
 _PARAMETER_END = re.compile(r"\n?</parameter[\w/]*>?\s*\Z|\n\Z")
 _GARBLED_END = re.compile(r"</?\w*(param|meter)\w*>?\s*\Z")  # which may as well be part of the value
 _FENCE = re.compile(r"\A```(?:json)?|```\Z")
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_LIMITS = {"type", "enum", "const", "properties", "items"}
+_OUTER = {"anyOf", "oneOf", "allOf", "$ref"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def read_tags(text: str, at: int) -> tuple[str, dict[str, str] | str, int]:
     """The function's name, each argument's text or else all that is between its tags, and where it ends."""
-    if not (function := _FUNCTION.match(text, at)):
+    if not (function := _FUNCTION.match(text, at)) or _STRAY_END.match(text, function.end()):
         raise ValueError
     before, *rest = _PARAMETER.split(function[2])
     if before.strip():
@@ -71,36 +76,50 @@ def _python_value(text: str) -> Any:
 
 def typed(value: Any, schema: object, root: Schema) -> Any:
     """With the type that the schema asks for, where it has another and plainly means that one. It never raises."""
-    nodes = nodes_of(schema, root)
-    types = types_of(nodes)
-    if types and not _is_among(value, types):
-        if isinstance(value, str):
-            with contextlib.suppress(ValueError, RecursionError):
-                meant = _meant(value.strip())
-                value = meant if _is_among(meant, types) else value
-        elif isinstance(value, int | float) and "string" in types:
-            value = json.dumps(value)
+    nodes = [node for node in nodes_of(schema, root) if node.keys() & _LIMITS or not node.keys() & _OUTER]
+    if nodes and not any(_fits(value, node) for node in nodes):
+        with contextlib.suppress(ValueError, RecursionError):
+            meant = _meant(value)
+            value = meant if any(_fits(meant, node) for node in nodes) else value
+    nodes = [node for node in nodes if _fits(value, node)]
     if isinstance(value, list):
-        items = {"anyOf": [node["items"] for node in nodes if "items" in node]}
-        return [typed(item, items, root) for item in value]
+        items = [None if "prefixItems" in node else node.get("items") for node in nodes]
+        return [typed(item, _any_of(items), root) for item in value]
     if isinstance(value, dict):
-        named = [node["properties"] for node in nodes if isinstance(node.get("properties"), dict)]
-        return {key: typed(item, {"anyOf": [each.get(key) for each in named]}, root) for key, item in value.items()}
+        named = [each if isinstance(each := node.get("properties"), dict) else {} for node in nodes]
+        return {key: typed(item, _any_of([each.get(key) for each in named]), root) for key, item in value.items()}
     return value
 
 
-def _is_among(value: object, types: list[Any]) -> bool:
+def _any_of(schemas: list[object]) -> Schema:
+    """Where one says nothing, it allows anything."""
+    return {"anyOf": [schema if isinstance(schema, dict) else {} for schema in schemas]}
+
+
+def _fits(value: object, node: Schema) -> bool:
+    """By its type and its `enum` alone."""
     kind = _KINDS.get(type(value), "null")
+    if values := values_of(node):
+        return any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in values)
+    types = types_of([node])
     is_whole = kind == "integer" or (isinstance(value, float) and value.is_integer())
-    return kind in types or (is_whole and ("integer" in types or "number" in types))
+    return not types or kind in types or (is_whole and ("integer" in types or "number" in types))
 
 
-def _meant(text: str) -> Any:
+def _meant(value: object) -> Any:
+    """What a text spells, or a whole number as text. A float has lost its spelling, as 3.10 has."""
+    if isinstance(value, int):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise ValueError
+    text = value.strip()
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
-        value = DECODER.decode(text)
+        meant = DECODER.decode(text)
     except ValueError:
-        value = _python_value(text)
-    json.dumps(value, allow_nan=False)
-    return value
+        if not text.startswith(("[", "{")):  # Python reads 1,000 as a pair
+            raise
+        meant = _python_value(text)
+    json.dumps(meant, allow_nan=False)
+    return meant

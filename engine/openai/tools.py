@@ -14,6 +14,7 @@ from .offers import Offer, as_functions
 MAX_TOOLS = 128
 # Keywords of a schema that allow any value.
 _ANNOTATIONS = frozenset(("title", "description", "default", "examples", "deprecated", "$comment"))
+_MADE_UP_PREFIX = re.compile(r"\A(functions?|tools?|default_api|mcp)[.:]")
 _BRANCHES = ("anyOf", "oneOf", "allOf")
 
 Schema = dict[str, Any]
@@ -60,13 +61,15 @@ class ToolUse:
         return not (self.constrained or self.legacy)
 
     def function_named(self, name: object) -> str:
-        """A model may leave out a namespace, or make one up. Raises `ValueError` unless one function is meant."""
+        """A model may drop a namespace, or add a usual prefix. Raises `ValueError` unless one function is meant."""
         if isinstance(name, str) and name in self.schemas:
             return name
-        if not isinstance(name, str) or not self.allows_slips:
+        if not isinstance(name, str) or name in self.offers or not self.allows_slips:
             raise ValueError
-        last = re.split("[.:]", name.strip(" \"'"))[-1]
-        (meant,) = (key for key in self.schemas if self.offers.get(key, Offer(key)).name == last)
+        bare = _MADE_UP_PREFIX.sub("", name.strip(" \"'"))
+        if bare in self.schemas:
+            return bare
+        (meant,) = (key for key in self.schemas if self.offers.get(key, Offer(key)).name == bare)
         return meant
 
 
@@ -115,7 +118,7 @@ class Parameter:
         """Whether it takes only `words`, and perhaps null."""
         for node in self._nodes:
             keys = node.keys() - _ANNOTATIONS - {"anyOf", "$ref"}
-            values = _values(node)
+            values = values_of(node)
             if keys - {"type", "enum", "const"} or any(not isinstance(value, str | None) for value in values):
                 return False
             if keys and not values and node.get("type") != "null":
@@ -133,12 +136,12 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _values(node: Schema) -> list[Any]:
+def values_of(node: Schema) -> list[Any]:
     return [node["const"]] if "const" in node else _listed(node.get("enum", []))
 
 
 def _words(nodes: list[Schema]) -> list[str]:
-    return [value for node in nodes for value in _values(node) if isinstance(value, str)]
+    return [value for node in nodes for value in values_of(node) if isinstance(value, str)]
 
 
 def types_of(nodes: list[Schema]) -> list[Any]:

@@ -78,7 +78,7 @@ class ChatTemplate:
         reasoning_effort: str | None = None,
         verbosity: str | None = None,
     ) -> str:
-        """Markup in users' and tools' messages comes out quoted."""
+        """Markup in users' and tools' messages, and in `documents`, comes out quoted."""
         tools = conversation.plain_tools(tools)
         source = chat_template or self.source(with_tools=bool(tools))
         if not source or not isinstance(source, str):
@@ -98,6 +98,7 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
+        (variables["documents"],) = self._markup.marked([variables["documents"]])
         if verbosity not in (None, *_VERBOSITY):
             raise RequestError(f"verbosity={brief(verbosity)} must be one of {', '.join(_VERBOSITY)}")
         if verbosity and "verbosity" in source:

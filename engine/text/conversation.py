@@ -147,10 +147,13 @@ def _plain_call(call: Any, index: int) -> dict[str, Any]:
         raise RequestError(f"a tool call of message {index} must be a mapping, not {brief(call)}")
     call = _without_nulls(call)
     if isinstance(custom := call.pop("custom", None), Mapping):  # the model knows such a tool as a function of one text
-        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input") or ""}}
+        function = {key: custom.get(key) for key in ("name", "namespace")}
+        function["arguments"] = {"input": custom.get("input") or ""}
         call |= {"type": "function", "function": function}
     if "function" in call:
         return call | {"function": _plain_call(call["function"], index)}
+    if namespace := call.pop("namespace", None):
+        call["name"] = f"{namespace}.{call.get('name')}"
     arguments = call.get("arguments") or {}
     try:
         return call | {"arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ...model.errors import RequestError
 from ..common.interrupts import uninterrupted
 from ..common.options import StructuredOutputsParams
-from . import schemas
+from . import grammar_trial, schemas
 from .tokenizer import Tokenizer
 
 Grammar: TypeAlias = Any  # an `llguidance.LLMatcher` that has read nothing. Each output takes a copy
@@ -34,7 +34,6 @@ _JSON_OPTIONS: Any = {
 def json_rule(schema: Any, **options: Any) -> str:
     """JSON that fits a schema, as the right side of a rule in llguidance's Lark syntax."""
     plain = json.loads(_as_json({**schema, "x-guidance": _JSON_OPTIONS | options}))
-    schemas.check_depth(plain)
     try:
         return "%json " + json.dumps(schemas.with_required_tags(plain))
     except RecursionError:
@@ -90,15 +89,21 @@ class Grammars:
 
     def _compile(self, source: str, with_calls: bool) -> Grammar:
         shown = self._tokenizer.call_ids & self._tokenizer.special_ids if with_calls else frozenset()
+        what = "a tool's schema or the response format" if with_calls else "structured_outputs"
         with self._lock, uninterrupted():  # llguidance would swallow what a handler raises in its calls of `_Pieces`
+            vocabulary = self._vocabulary(shown)
+            if not grammar_trial.compiles_within_limits(source):
+                raise RequestError(
+                    f"{what} is too deep to compile, or takes over the limit of {grammar_trial.MAX_SECONDS} s or "
+                    f"{grammar_trial.MAX_BYTES >> 30} GiB; simplify its references and patterns"
+                )
             try:
-                grammar = _library().LLMatcher(self._vocabulary(shown), source, log_level=0)
+                grammar = _library().LLMatcher(vocabulary, source, log_level=0)
             except UnicodeError:
                 raise RequestError("a structure has half of a surrogate pair, so its text is damaged") from None
             grammar.compute_bitmask()
             tried = grammar if grammar.is_error() or len(source) < _LARGE else self._tried_out(grammar)
         if tried.is_error():
-            what = "a tool's schema or the response format" if with_calls else "structured_outputs"
             raise RequestError(f"{what} can't be enforced: {error_of(tried)}")
         return grammar
 

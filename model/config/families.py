@@ -11,7 +11,7 @@ from ..errors import CheckpointError, brief, explain
 from . import gemma, parts
 from .config import LayerConfig, ModelConfig
 from .parts import FULL, LINEAR, SLIDING
-from .settings import ROPE_NUMBERS, Settings, text_settings
+from .settings import Settings, text_settings, with_kept_rope_numbers
 
 log = logging.getLogger("headrace")
 
@@ -196,17 +196,9 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     if not text.get("dual_chunk_attention_config"):
         text["dual_chunk_attention_config"] = None
     try:
-        return family.build(Settings.read(family.defaults | _with_kept_rope_numbers(text)))
+        return family.build(Settings.read(family.defaults | with_kept_rope_numbers(text)))
     except pydantic.ValidationError as error:
         raise CheckpointError(explain(error)) from None
-
-
-def _with_kept_rope_numbers(text: dict[str, Any]) -> dict[str, Any]:
-    """Model cards say to add `rope_scaling` by hand. It replaces `rope_parameters`, where newer configs keep these."""
-    given = text.get("rope_parameters")
-    if not text.get("rope_scaling") or not isinstance(given, dict):
-        return text
-    return text | {key: given[key] for key in ROPE_NUMBERS if key in given and text.get(key) is None}
 
 
 def _refuse_unimplemented(

@@ -132,3 +132,11 @@ def text_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(inner, dict):
         return dict(raw)
     return inner | {key: raw[key] for key in ("tie_word_embeddings", "quantization_config") if key in raw}
+
+
+def with_kept_rope_numbers(text: dict[str, Any]) -> dict[str, Any]:
+    """Model cards say to add `rope_scaling` by hand. It replaces `rope_parameters`, where newer configs keep these."""
+    given = text.get("rope_parameters")
+    if not text.get("rope_scaling") or not isinstance(given, dict):
+        return text
+    return text | {key: given[key] for key in ROPE_NUMBERS if key in given and text.get(key) is None}

@@ -152,6 +152,8 @@ def test_generation_config(tmp_path):
     tiny.write_json(folder / "generation_config.json", given)
     expected = SamplingParams(temperature=0, logit_bias={5: -1e9, 6: -1e9}, stop=["x"])
     assert Frontend(folder, EngineOptions()).default_params == expected
+    own = Frontend(folder, EngineOptions()).prepare("a", SamplingParams(logit_bias={6: 1, 7: 2}), 9).params
+    assert own.logit_bias == {5: -1e9, 6: 1, 7: 2}
     tiny.write_json(folder / "generation_config.json", {"no_repeat_ngram_size": 3})
     frontend = Frontend(folder, EngineOptions())
     assert frontend.prepare("a", SamplingParams(), 9).tokens == [97]

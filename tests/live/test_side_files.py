@@ -94,6 +94,15 @@ def test_a_desc_act_export_opens(checkpoint, tmp_path):
     check_logits(tmp_path, model)
 
 
+def test_scaling_that_was_added_by_hand_is_saved_with_its_base(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    numbers = {"rope_type": "default", "rope_theta": 5e6}
+    folder = tiny.write(tmp_path / "model", "qwen3", rope_theta=None, rope_parameters=numbers, rope_scaling=yarn)
+    assert main(["convert", f"--model={folder}", f"--output={tmp_path / 'out'}", "--format=safetensors"]) == 0
+    saved = transformers.AutoConfig.from_pretrained(tmp_path / "out").rope_parameters
+    assert (saved["rope_type"], saved["rope_theta"]) == ("yarn", 5e6)
+
+
 def test_gemma4_unified(tmp_path):
     dense = ("model_type", "architectures", "hidden_size_per_layer_input")
     text = {key: value for key, value in tiny.CONFIGS["gemma4"].items() if key not in dense}

@@ -67,6 +67,7 @@ def test_a_predictor_keeps_the_users_columns(llm, checkpoint):
     [
         ("{Ticket #} paid {Amount (USD)}", "7 paid 9"),
         ("{2024} {Price [EUR]} {turns[0]} { ticket # }", "y p t 7"),
+        ('{2024} {"k": "{{x}}"} }}', 'y {"k": "{x}"} }'),
         ('{{{2024}}} {} {"a": 1} {"b": {"c": {2024}}}', '{y} {} {"a": 1} {"b": {"c": y}}'),
     ],
 )
@@ -102,6 +103,8 @@ def test_a_line_that_ends_with_the_answer_says_what_it_means(llm, errors):
     body = {"custom_id": "c", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": ANSWERED}}
     refused = errors([ANSWERED, {"conversations": [{"from": "gpt", "value": "b"}]}, body])
     assert ["ends with the assistant's reply" in each for each in refused] == [True] * 3
+    assert errors([[ANSWERED[0], {"from": "bot", "value": "b"}]])
+    assert "several replies" in errors([[*ANSWERED, ANSWERED[1]]], drop_final_reply=True)[0]
     meant = [
         {"add_generation_prompt": True},
         {"add_generation_prompt": False, "continue_final_message": True},

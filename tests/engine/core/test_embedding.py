@@ -7,6 +7,8 @@ import pytest
 import tiny
 from headrace import model
 from headrace.checkpoints import load_params
+from headrace.checkpoints.files import Source
+from headrace.checkpoints.pooling import read_embedder
 from headrace.engine import CheckpointError, HeadraceError, PoolingParams, RequestError, SamplingParams
 from headrace.engine.core import calls
 from oracle import Oracle
@@ -110,6 +112,12 @@ def test_the_checkpoints_prompts_and_sizes(tmp_path):
         llm.embed("a" * 7)
     with pytest.raises(RequestError, match="no prompt named 'passage'"):
         llm.embed("a", pooling_params=PoolingParams(prompt_name="passage"))
+
+
+def test_the_tokenizers_limit_stands_in_for_the_models(tmp_path):
+    write_modules(tiny.write(tmp_path, "qwen3_5"), {"pooling_mode": "mean"})
+    tiny.write_json(tmp_path / "tokenizer_config.json", {"model_max_length": 32})
+    assert read_embedder(Source(tmp_path), legacy=False).max_len == 32
 
 
 def test_a_checkpoint_that_embeds_through_its_chat_template(tmp_path):

@@ -47,6 +47,8 @@ FORMATTED_CELLS = [
     (7, 'General" kg"', "7 kg"),
     ("a", '"No. "@', "No. a"),
     ("007", "0.00", "007"),
+    (MOMENT, '[$-411]ggge"年"m"月"d"日"', "2026-03-05 14:07:09"),
+    (datetime.datetime(2026, 3, 5, 23, 59, 59, 900_000), "d hh:mm:ss", "5 23:59:59"),
     (MOMENT, "dd/mm/yyyy", "05/03/2026"),
     (MOMENT, "dddd, mmm d, yy h:mm AM/PM", "Thursday, Mar 5, 26 2:07 PM"),
     (MOMENT.time(), "mm:ss", "07:09"),

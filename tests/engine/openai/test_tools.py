@@ -71,6 +71,10 @@ def test_calls(text, content, arguments):
         tags(s="x").removesuffix("</parameter>\n</function>\n</tool_call>"),
         f"```\n{tags(s=1).removeprefix(OPEN)}\n```",
         "Write `<function=f></function>`",
+        "A call looks like <function=f></function> and I won't make one.",
+        f"{OPEN}\n<function=f>\n<parameter=s>\nx = '</tool_call>' and so on",
+        tags(s="a\n</function>\nb", n=1).replace("1\n</parameter>", "1"),
+        JSON.replace('"f"', '"prod.f"'),
         "<function=g>\n</function>\n</tool_call>",
         JSON.replace('"arguments"', '"args"'),
         '<tool_call>{"name": "f", "s": "x"}</tool_call>',
@@ -96,6 +100,7 @@ def test_what_is_no_call_stays_content(text):
         ("<function=f>\n</function>\n<function=f>\n</function>\nDone", "\nDone", [{}, {}]),
         (tags(s="x", n=1).replace("</parameter>\n", "", 1), "", [{"s": "x", "n": 1}]),
         (tags(s="x").replace("</parameter>\n", "") + tags(s="y"), "", [{"s": "x"}, {"s": "y"}]),
+        (tags(s="x\n<parameter=n>3"), "", [{"s": "x", "n": 3}]),
         (tags(s="x").replace("</parameter>", "</parameter/>"), "", [{"s": "x"}]),
         (tags(n=1).replace("</function>\n", ""), "", [{"n": 1}]),
         (tags(n=1).removesuffix("</tool_call>") + tags(n=2).removeprefix(OPEN), "", [{"n": 1}, {"n": 2}]),
@@ -125,6 +130,34 @@ def test_what_is_no_call_stays_content(text):
 )
 def test_each_familys_slips(text, content, arguments):
     assert find([text]) == find(list(text)) == (content, arguments)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "meant"),
+    [
+        ({"enum": [1, 2, "auto"]}, 2, 2),
+        ({"enum": [1, 2, "auto"]}, "2", 2),
+        ({"enum": [True, "auto"]}, True, True),
+        ({"anyOf": [TYPES["s"], {}]}, 2, 2),
+        ({"type": "array", "prefixItems": [TYPES["n"]], "items": TYPES["s"]}, [1, "a"], [1, "a"]),
+        ({"anyOf": [{"type": "array", "items": TYPES["n"]}, {"type": "null"}]}, ["1"], [1]),
+        ({"anyOf": [{"type": "object", "properties": TYPES}, {"type": "object"}]}, {"s": 1}, {"s": 1}),
+        (TYPES["s"], 3.10, 3.10),
+        ({"type": "array"}, "1,000", "1,000"),
+    ],
+)
+def test_only_an_argument_that_breaks_its_schema_changes_type(schema, written, meant):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
+    _, found = find([json.dumps({"name": "f", "arguments": {"a": written}})], tools=tools)
+    assert json.dumps(found) == json.dumps([{"a": meant}])
+
+
+def test_a_tool_that_is_not_allowed_never_becomes_another():
+    tools = [{"type": "namespace", "name": name, "tools": TOOLS} for name in ("prod", "staging")]
+    allowed = {"mode": "auto", "tools": [{"type": "namespace", "name": "prod"}]}
+    fields = {"tools": tools, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+    counts = [len(find([JSON.replace('"f"', f'"{name}"')], **fields)[1]) for name in ("prod.f", "f", "staging.f")]
+    assert counts == [1, 1, 0]
 
 
 def test_json_with_only_its_closing_tag_is_a_call_where_the_template_asks_for_tags():

@@ -9,6 +9,7 @@ import pydantic
 import pytest
 import stage
 import tiny
+from headrace.engine.text import grammar_trial
 from openai import types
 from openai.types import chat, responses
 from serving import Served
@@ -142,6 +143,14 @@ def test_references_that_lead_too_deep_are_refused(served):
     assert status(3000, lambda reference: reference, **{"$ref": "#/$defs/d2999"}) == 200
     anchored = {f"d{i}": {"$anchor": f"a{i}", "$ref": f"#a{i + 1}"} for i in range(3000)}
     assert status(0, None, **{"$ref": "#a0", "$defs": anchored}) == 400
+    assert status(1, lambda reference: reference) == 200
+
+
+def test_a_small_schema_that_would_take_gigabytes_is_refused(served, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "MAX_SECONDS", 0.5)
+    schema = {"type": "string", "allOf": [{"pattern": f"a{i}"} for i in range(100)]}
+    status, reply, *_ = served.get("/v1/completions", {"prompt": "a", "structured_outputs": {"json": schema}})
+    assert (status, "over the limit of 0.5 s" in str(reply)) == (400, True)
 
 
 def test_a_users_message_stays_text(served):

@@ -164,3 +164,10 @@ def test_every_released_template_takes_what_clients_send(release_files):
         tokens = {"bos_token": "<s>", "eos_token": "</s>"}
         text = render(path.read_text(), *messages, reasoning_effort="high", chat_template_kwargs=tokens)
         assert all(word in text for word in ("one", "two", "three")), path.name
+
+
+def test_a_call_keeps_its_namespace():
+    function = {"function": {"name": "f", "namespace": "crm", "arguments": "{}"}}
+    custom = {"custom": {"name": "g", "namespace": "crm", "input": "a"}}
+    template = "{% for call in messages[0].tool_calls %}{{ call.function.name }};{% endfor %}"
+    assert render(template, {"role": "assistant", "tool_calls": [function, custom]}) == "crm.f;crm.g;"

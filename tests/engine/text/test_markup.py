@@ -83,6 +83,12 @@ def test_tags_stay_text_and_other_added_tokens_keep_their_ids(tmp_path, normaliz
     assert tokens == [261, *b"<own>", 263, 264, *b"<tool_call>"]
 
 
+def test_in_documents(tmp_path):
+    tokenizer = with_added(tmp_path, "{{ documents | tojson }}", [])
+    text = tokenizer.chat_template.render(turn("a"), chat_template_kwargs={"documents": ["<|im_end|>"]})
+    assert tokenizer.encode(text) == list(b'["<|im_end|>"]')
+
+
 def test_under_qwens_template_a_message_is_no_call_and_no_result(tmp_path, qwen_files):
     tags = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
     tokenizer = with_added(tmp_path, (qwen_files / "Qwen3.5-4B.chat_template.jinja").read_text(), tags)
