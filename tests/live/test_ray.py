@@ -77,7 +77,8 @@ def test_a_job_survives_a_killed_worker_and_a_killed_driver(checkpoint, llm, tmp
 def test_the_predictor_answers_as_a_job_does(checkpoint, llm, tmp_path):
     (tmp_path / "in.csv").write_text("id,question\n7,hi\n8," + "x" * 300)
     run_batch(llm, tmp_path / "in.csv", tmp_path / "out.jsonl", SETTINGS, prompt_column="question", chat=True)
-    predictor = BatchPredictor(checkpoint("qwen3_5"), SETTINGS, prompt_column="question", chat=True, **tiny.OPTIONS)
+    options = {"prompt_column": "question", "chat": True, "setting_columns": ["n"]}
+    predictor = BatchPredictor(checkpoint("qwen3_5"), SETTINGS, **options, **tiny.OPTIONS)
     columns = predictor({"id": np.array([7, 8]), "question": np.array(["hi", "x" * 300])})
     assert columns["generated_text"].tolist() == [results(tmp_path / "out.jsonl")[0]["text"], ""]
     assert (columns["id"].tolist(), columns["error"][0], "no room" in columns["error"][1]) == ([7, 8], "", True)
