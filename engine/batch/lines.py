@@ -21,7 +21,7 @@ from ..inputs.streams import Record
 from ..inputs.table import Reading, fold
 from ..openai import requests, routes
 from ..openai.responses import Replier, error_code, usage
-from ..text.conversation import is_empty, is_system
+from ..text.conversation import is_empty, is_reply, is_system
 from .ids import Id, Ids, hashed
 from .options import LINE_SETTINGS, PROMPT_OPTIONS, BatchOptions
 from .template import Template, cell, find_key
@@ -37,7 +37,6 @@ _RESULT_KEYS = frozenset(
         *("tool_calls", "prompt_logprobs"),
     )
 )
-_REPLY_ROLES = ("assistant", "gpt", "model", "bot", "chatgpt", "bard", "bing", "ai", "function_call")  # in data sets
 
 
 def digest(record: Record) -> str:
@@ -273,12 +272,12 @@ class Interpreter:
     def _unanswered(self, line: Line, messages: list[Any], prompt: Mapping[str, Any]) -> list[Any]:
         """Training sets end with the answer, which the model would then only repeat or follow up."""
         last = messages[-1]
-        if not _is_reply(last):
+        if not is_reply(last):
             return messages
         if "add_generation_prompt" in prompt or prompt.get("continue_final_message") or self._legacy:
             return messages
         if self._options.drop_final_reply and len(messages) > 1:
-            if _is_reply(messages[-2]):
+            if is_reply(messages[-2]):
                 raise RequestError("its conversation ends with several replies; drop_final_reply takes off only one")
             line.final_reply = last
             return messages[:-1]
@@ -338,10 +337,6 @@ def renamed(columns: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any
             name = f"input_{name}"
         kept[name] = value
     return kept
-
-
-def _is_reply(message: object) -> bool:
-    return isinstance(message, dict) and (message.get("role") or message.get("from")) in _REPLY_ROLES
 
 
 def _note_on_data(key: str, is_data: bool) -> str:

@@ -10,8 +10,7 @@ from typing import Any
 from ...model.errors import RequestError, brief
 from ..common.options import SAMPLING_SETTINGS, SamplingParams
 from ..core.prompts import given
-from ..text.conversation import Message, is_empty
-from .offers import full_name
+from ..text.conversation import Message, full_name, is_empty
 from .requests import CHAT, LABELS, RESPONSES, ApiRequest, parse_completion, refuse_unimplemented, refuse_unknown
 
 _LOGPROBS = "message.output_text.logprobs"

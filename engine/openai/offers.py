@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...model.errors import RequestError, brief
+from ..text.conversation import full_name
 
 Json = dict[str, Any]
 
@@ -27,10 +28,6 @@ class Offer(NamedTuple):
         values = list(json.loads(arguments).values())
         text = values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
         return {"type": "custom", "custom": names | {"input": text}}
-
-
-def full_name(name: object, namespace: object) -> object:
-    return f"{namespace}.{name}" if namespace else name
 
 
 def as_functions(tools: list[Any], choice: object) -> tuple[list[Any], object, dict[str, Offer]]:

@@ -16,6 +16,7 @@ Render = Callable[[list[Message]], str | None]  # None if the template refuses
 
 # OpenAI's and ShareGPT's other names for the four roles that templates know.
 _ROLE_ALIASES = {"developer": "system", "human": "user", "gpt": "assistant", "observation": "tool"}
+_REPLY_ROLES = ("assistant", "gpt", "model", "bot", "chatgpt", "bard", "bing", "ai", "function_call")  # in data sets
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _BESIDE_NO_CONTENT = frozenset(("role", "name", "tool_call_id", "reasoning", "reasoning_content", "refusal"))
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -29,6 +30,15 @@ def is_empty(value: Any) -> bool:
 
 def is_system(message: Any) -> bool:
     return isinstance(message, Mapping) and message.get("role", message.get("from")) in ("system", "developer")
+
+
+def is_reply(message: object) -> bool:
+    return isinstance(message, dict) and (message.get("role") or message.get("from")) in _REPLY_ROLES
+
+
+def full_name(name: object, namespace: object) -> object:
+    """Of a tool, as the model knows it."""
+    return f"{namespace}.{name}" if namespace else name
 
 
 def plain_tools(tools: Any) -> list[dict[str, Any]] | None:
@@ -153,7 +163,7 @@ def _plain_call(call: Any, index: int) -> dict[str, Any]:
     if "function" in call:
         return call | {"function": _plain_call(call["function"], index)}
     if namespace := call.pop("namespace", None):
-        call["name"] = f"{namespace}.{call.get('name')}"
+        call["name"] = full_name(call.get("name"), namespace)
     arguments = call.get("arguments") or {}
     try:
         return call | {"arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
