@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pydantic
 
+from ..model.base.errors import CheckpointError, brief, explain
 from ..model.config import ModelConfig
-from ..model.errors import CheckpointError, brief, explain
 from ..model.weights.adapters import Factors, adaptable
 from .files import ADAPTER_CONFIG, Source, read_json
 from .names import is_unused, own_name

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig, families
 from ..model.config.settings import text_settings
-from ..model.errors import CheckpointError, brief
 from .files import ADAPTER_CONFIG, MANIFEST, MODELOPT_CONFIG, Hub, Source, locate, missing
 from .overrides import overridden
 from .schemes import Scheme, parse_scheme

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..model.errors import CheckpointError, brief
+from ..model.base.errors import CheckpointError, brief
 
 log = logging.getLogger("headrace")
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..model.errors import CheckpointError
+from ..model.base.errors import CheckpointError
 from .stores import FLOATS, Entry, Read
 
 DTYPES = ("F8_E4M3", "F8_E5M2")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..model.base.errors import CheckpointError, brief
 from ..model.config.settings import ROPE_NUMBERS
-from ..model.errors import CheckpointError, brief
 
 _ROPE_MAPPINGS = "rope_scaling", "rope_parameters"  # the older spelling and the newer. If both are set, the first wins
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model.errors import CheckpointError
+from ..model.base.errors import CheckpointError
 from ..model.weights.formats import Packing
 from ..model.weights.int4 import GROUP_SIZES, Rounded
 from .schemes import Scheme

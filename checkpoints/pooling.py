@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import pydantic
 
-from ..model.errors import CheckpointError, brief, explain
+from ..model.base.errors import CheckpointError, brief, explain
 from .files import Source
 
 PoolingType = Literal["last", "mean", "cls"]

@@ -15,10 +15,10 @@ import jax
 import numpy as np
 from safetensors import SafetensorError
 
-from ..model import disk
+from ..model.base import disk
+from ..model.base.errors import CheckpointError, OptionError, brief
 from ..model.config import ModelConfig
 from ..model.config.settings import with_kept_rope_numbers
-from ..model.errors import CheckpointError, OptionError, brief
 from ..model.weights import int4
 from ..model.weights.formats import narrowed
 from ..model.weights.int4 import Int4Weight, Rounded

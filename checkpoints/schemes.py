@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ..model.errors import CheckpointError, brief
+from ..model.base.errors import CheckpointError, brief
 
 _FIX = (
     "use an FP8 release, a 4-bit one (AWQ, GPTQ, compressed-tensors or AutoRound), "

@@ -18,7 +18,7 @@ import numpy as np
 import pydantic
 import safetensors
 
-from ..model.errors import CheckpointError, brief, explain
+from ..model.base.errors import CheckpointError, brief, explain
 from .files import MANIFEST, Source
 
 FORMAT_VERSION = 1

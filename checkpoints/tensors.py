@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig
-from ..model.errors import CheckpointError, brief
 from ..model.weights.formats import Fetch, WeightFormat
 from ..model.weights.int4 import Rounded
 from ..model.weights.specs import EMBEDDING, HEAD, Spec, describe_draft_head, specs

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig
-from ..model.errors import CheckpointError, brief
 from ..model.weights import int4
 from ..model.weights.formats import Fetch, WeightFormat, exact_in_bfloat16
 from ..model.weights.int4 import Int4Weight, Rounded

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..model.base.errors import CheckpointError, OptionError, brief
 from ..model.config import ModelConfig
-from ..model.errors import CheckpointError, OptionError, brief
 from ..model.weights.formats import Fetch, WeightFormat, build_params
 from ..model.weights.params import Params
 from ..model.weights.specs import Spec

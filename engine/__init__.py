@@ -3,13 +3,20 @@
 import sys
 from importlib import metadata
 
-from ..model.errors import BatchError, CheckpointError, HeadraceError, NotEnoughMemoryError, OptionError, RequestError
+from ..model.base.errors import (
+    BatchError,
+    CheckpointError,
+    HeadraceError,
+    NotEnoughMemoryError,
+    OptionError,
+    RequestError,
+)
 from .async_llm import AsyncLLM
 from .batch.job import BatchSummary, check_batch, run_batch
 from .batch.predictor import BatchPredictor
-from .common import options, outputs, steering
+from .common import engine_options, outputs, steering
+from .common.engine_options import PoolingParams, SamplingParams, StructuredOutputsParams
 from .common.inputs import EngineArgs, LoRARequest, TextPrompt, TokensPrompt
-from .common.options import PoolingParams, SamplingParams, StructuredOutputsParams
 from .common.outputs import (
     CompletionOutput,
     EmbeddingOutput,
@@ -73,6 +80,6 @@ def __getattr__(name: str) -> str:
 
 
 # A pickle names each class by its module, and those of release 0.1.0 have these names.
-sys.modules[f"{__name__}.options"] = options
+sys.modules[f"{__name__}.options"] = engine_options
 sys.modules[f"{__name__}.outputs"] = outputs
 sys.modules[f"{__name__}.steering"] = steering

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from ..model.errors import HeadraceError, OptionError, RequestError, brief
+from ..model.base.errors import HeadraceError, OptionError, RequestError, brief
+from .common.engine_options import PoolingParams, SamplingParams
 from .common.inputs import EngineArgs
-from .common.options import PoolingParams, SamplingParams
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Stats
 from .common.porting import no_attribute
 from .common.steering import Steering

@@ -8,8 +8,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-from ..model.errors import HeadraceError, OptionError, RequestError, brief
-from .common.options import SamplingParams
+from ..model.base.errors import HeadraceError, OptionError, RequestError, brief
+from .common.engine_options import SamplingParams
 from .core.calls import Lora
 from .llm import LLM, engine_of
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..checkpoints.saving import Format
-from ..model.errors import RequestError, brief
+from ..model.base.errors import RequestError, brief
 from ..model.weights.params import Params
+from .common.engine_options import EngineOptions, PoolingParams, SamplingParams
 from .common.inputs import EngineArgs
-from .common.options import EngineOptions, PoolingParams, SamplingParams
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Score, Stats
 from .common.porting import no_attribute
 from .common.progress import Progress, show_logs
@@ -20,7 +20,7 @@ from .common.steering import Steering
 from .core import calls, embedding, scoring
 from .core.calls import Lora, LoraArgument
 from .core.engine import Engine
-from .core.frontend import Frontend, Prepared
+from .core.preparer import Frontend, Prepared
 from .core.prompts import Prompt, as_list
 from .core.scoring import Continuation
 from .text.interface import TokenizerInterface, is_many_conversations

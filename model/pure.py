@@ -9,8 +9,8 @@ from flax import struct
 from . import cache as paged
 from . import decoder
 from .backends.xla import for_default_device
+from .base.errors import RequestError
 from .cache import NO_SLOT, Batch, Blocks
-from .errors import RequestError
 from .weights.params import Params
 
 _LOGITS_AT_ONCE = 1 << 24  # in `token_logprobs`

@@ -3,6 +3,5 @@
 from .buckets import Buckets
 from .plan import Limits, Plan, Row, Sequence
 from .scheduler import Scheduler
-from .tuner import Tuner
 
-__all__ = ["Buckets", "Limits", "Plan", "Row", "Scheduler", "Sequence", "Tuner"]
+__all__ = ["Buckets", "Limits", "Plan", "Row", "Scheduler", "Sequence"]

@@ -11,8 +11,8 @@ from ..engine.batch.cluster import RayJob
 from ..engine.batch.identity import is_legacy
 from ..engine.batch.job import Job
 from ..engine.batch.options import BatchOptions, ClusterOptions
-from ..engine.common.options import EngineOptions
-from ..engine.core.frontend import Frontend
+from ..engine.common.engine_options import EngineOptions
+from ..engine.core.preparer import Frontend
 from . import flags
 
 log = logging.getLogger("headrace")

@@ -6,7 +6,7 @@ from absl import flags as absl_flags
 
 from ..engine.device import cache_folder
 from ..engine.device.cache_folder import KERNELS, PARTIAL, PROGRAMS, WEIGHTS, Entry
-from ..engine.device.capacity import human
+from ..engine.device.planner import human
 from . import flags
 
 

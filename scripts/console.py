@@ -12,7 +12,7 @@ from typing import Any
 from absl import flags as absl_flags
 
 from ..engine import LLM, CompletionOutput, HeadraceError, OptionError, RequestError, RequestOutput, SamplingParams
-from ..engine.core.frontend import Prompt
+from ..engine.core.preparer import Prompt
 from ..engine.device.hardware import CPU_DEFAULTS
 from ..engine.llm import engine_of
 from . import flags, reading, stopwatch

@@ -9,9 +9,9 @@ from absl import flags as absl_flags
 from ..checkpoints import saving
 from ..checkpoints.tensors import Tensors
 from ..engine import OptionError
-from ..engine.common.options import EngineOptions
-from ..engine.core.frontend import Frontend
-from ..engine.device.capacity import human
+from ..engine.common.engine_options import EngineOptions
+from ..engine.core.preparer import Frontend
+from ..engine.device.planner import human
 from . import flags
 
 log = logging.getLogger("headrace")

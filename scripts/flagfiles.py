@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from ..model.errors import OptionError, brief
+from ..model.base.errors import OptionError, brief
 from .reading import read_file
 
 _SPACED = re.compile(r"(--?[A-Za-z][\w.-]*)\s+(.*)")

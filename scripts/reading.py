@@ -8,7 +8,7 @@ import sys
 from typing import BinaryIO
 
 from ..engine import RequestError
-from ..model.errors import brief
+from ..model.base.errors import brief
 
 MAX_BYTES = 64 << 20
 

@@ -3,8 +3,8 @@
 import os
 
 from ..engine import LLM, OptionError
+from ..engine.common.engine_options import EngineOptions
 from ..engine.common.extras import require
-from ..engine.common.options import EngineOptions
 from ..engine.llm import engine_of
 from ..engine.serve.options import ServeOptions, for_live_traffic
 from . import flags

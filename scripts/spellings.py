@@ -11,7 +11,7 @@ from absl import flags
 from ..engine.common import vllm_arguments
 from ..engine.common.checked import refuse_all, unknown
 from ..engine.common.porting import Table
-from ..model.errors import OptionError
+from ..model.base.errors import OptionError
 from . import flagfiles
 
 _SHORT = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}

@@ -32,7 +32,7 @@ ORDERS = {
         ["__init__"],
     ],
     "model": [
-        ["errors", "sources", "sealed", "child", "disk"],
+        ["base"],
         ["config"],
         ["cache", "weights"],
         ["backend"],
@@ -142,6 +142,6 @@ print(json.dumps({
 def test_the_digest_of_the_source_changes_with_what_is_traced(tmp_path, edited):
     for folder in ("model", "engine"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    before = runpy.run_path(str(tmp_path / "model" / "sources.py"))["SOURCES"]
+    before = runpy.run_path(str(tmp_path / "model" / "base" / "sources.py"))["SOURCES"]
     (tmp_path / edited).write_text((tmp_path / edited).read_text() + "\n")
-    assert runpy.run_path(str(tmp_path / "model" / "sources.py"))["SOURCES"] != before
+    assert runpy.run_path(str(tmp_path / "model" / "base" / "sources.py"))["SOURCES"] != before

@@ -12,8 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...model import disk
-from ...model.errors import CheckpointError
+from ...model.base import disk
+from ...model.base.errors import CheckpointError
 from ...model.weights.int4 import Rounded
 
 Arrays = dict[str, np.ndarray]

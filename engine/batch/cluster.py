@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from ...checkpoints.stores import stamp
-from ...model.errors import BatchError, HeadraceError, OptionError
+from ...model.base.errors import BatchError, HeadraceError, OptionError
+from ..common.engine_options import EngineOptions, SamplingParams
 from ..common.extras import require
-from ..common.options import EngineOptions, SamplingParams
 from ..common.progress import Progress
 from ..core.engine import Engine
-from ..core.frontend import Frontend
+from ..core.preparer import Frontend
 from ..device import hardware
 from .feed import Feed
 from .identity import model_identity, weights_of

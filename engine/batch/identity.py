@@ -7,10 +7,10 @@ from typing import Any
 
 from ...checkpoints.fingerprint import embedding_fingerprint, fingerprint
 from ...checkpoints.stores import WHOLE_FILE, weight_files
-from ...model.errors import BatchError
-from ..common.options import SamplingParams
+from ...model.base.errors import BatchError
+from ..common.engine_options import SamplingParams
 from ..core.engine import Engine
-from ..core.frontend import Frontend
+from ..core.preparer import Frontend
 from .options import BatchOptions
 from .store import recorded_job
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable
 
-from ...model.errors import RequestError, brief
+from ...model.base.errors import RequestError, brief
 
 Id = str | int
 

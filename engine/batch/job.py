@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...checkpoints.stores import stamp
-from ...model.errors import BatchError, OptionError, brief
+from ...model.base.errors import BatchError, OptionError, brief
+from ..common.engine_options import EngineOptions, SamplingParams
 from ..common.interrupts import uninterrupted
-from ..common.options import EngineOptions, SamplingParams
 from ..common.outputs import RequestOutput
 from ..common.progress import Progress, show_logs
 from ..core.engine import Engine
-from ..core.frontend import Frontend
 from ..core.inbox import Inbox
-from ..device.capacity import context_limit
+from ..core.preparer import Frontend
+from ..device.planner import context_limit
 from ..inputs.memory import Rows
 from ..inputs.reader import Reader
 from ..llm import LLM, engine_of

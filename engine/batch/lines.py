@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...checkpoints.adapters import Adapter
-from ...model.errors import HeadraceError, RequestError, brief
+from ...model.base.errors import HeadraceError, RequestError, brief
 from ..common.checked import suggest
-from ..common.options import MAX_COMPLETIONS, SamplingParams
+from ..common.engine_options import MAX_COMPLETIONS, SamplingParams
 from ..common.outputs import RequestOutput
-from ..core.frontend import Frontend, Prepared
+from ..core.preparer import Frontend, Prepared
 from ..core.prompts import Prompt
 from ..inputs.json import parse
 from ..inputs.reader import TABLES, TABLES_OF_TEXT

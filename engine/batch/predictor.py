@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ...model.errors import OptionError, RequestError, brief
-from ..common.options import MAX_COMPLETIONS, EngineOptions, SamplingParams
+from ...model.base.errors import OptionError, RequestError, brief
+from ..common.engine_options import MAX_COMPLETIONS, EngineOptions, SamplingParams
 from ..common.outputs import RequestOutput
 from ..common.progress import show_logs
 from ..core.engine import Engine
-from ..core.frontend import Frontend
+from ..core.preparer import Frontend
 from ..core.worker import News, Ticket, Worker
 from ..inputs.memory import as_json
 from ..inputs.streams import Record

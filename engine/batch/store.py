@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...model import disk
-from ...model.errors import BatchError, brief
+from ...model.base import disk
+from ...model.base.errors import BatchError, brief
 
 log = logging.getLogger("headrace")
 

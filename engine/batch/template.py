@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...model.errors import OptionError, RequestError, brief
+from ...model.base.errors import OptionError, RequestError, brief
 from ..inputs.json import parse
 from ..inputs.table import Wanted, fold
 from ..text.markup import Markup

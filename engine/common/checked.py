@@ -8,7 +8,7 @@ import numpy as np
 import pydantic
 from pydantic import BaseModel, BeforeValidator, Field
 
-from ...model.errors import OptionError, brief, problems
+from ...model.base.errors import OptionError, brief, problems
 from .porting import Table
 
 _MOST_REFUSALS = 20  # that one message lists

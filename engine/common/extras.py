@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from ...model.errors import OptionError
+from ...model.base.errors import OptionError
 
 # By extra: each module, and its package.
 _NEEDS = {

@@ -4,9 +4,9 @@ import os
 from dataclasses import KW_ONLY, dataclass, field, make_dataclass
 from typing import Any, NotRequired, TypedDict
 
-from ...model.errors import RequestError, brief
+from ...model.base.errors import RequestError, brief
 from . import vllm_arguments
-from .options import EngineOptions
+from .engine_options import EngineOptions
 
 
 class TextPrompt(TypedDict):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, Literal, NamedTuple
 
-from ...model.errors import brief
+from ...model.base.errors import brief
 
 log = logging.getLogger("headrace")
 

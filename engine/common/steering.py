@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ...model.base.errors import RequestError, brief
 from ...model.config import ModelConfig
-from ...model.errors import RequestError, brief
 
 
 class Steering:

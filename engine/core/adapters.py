@@ -5,10 +5,10 @@ from typing import Any
 
 from ...checkpoints.adapters import Adapter, adapter_files, read_adapter
 from ...checkpoints.files import Hub, Source, locate
+from ...model.base.errors import RequestError, brief
 from ...model.config import ModelConfig
-from ...model.errors import RequestError, brief
+from ..common.engine_options import MAX_LORA_RANK, USUAL_LORA_RANK, EngineOptions
 from ..common.inputs import LoRARequest
-from ..common.options import MAX_LORA_RANK, USUAL_LORA_RANK, EngineOptions
 
 
 class AdapterShelf:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ...checkpoints.adapters import Adapter
-from ...model.errors import RequestError
+from ...model.base.errors import RequestError
 from ..common import vllm_arguments
 from ..common.checked import refuse_all, unknown
+from ..common.engine_options import PoolingParams, SamplingParams
 from ..common.inputs import LoRARequest
-from ..common.options import PoolingParams, SamplingParams
 from ..common.steering import Steering
 from . import embedding
 from .engine import Engine
-from .frontend import Prepared
+from .preparer import Prepared
 from .prompts import as_list
 
 Lora: TypeAlias = LoRARequest | str | None  # text is a name among `lora_modules`

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from ..common.outputs import RequestOutput, RequestOutputKind
-from .frontend import Prepared
+from .preparer import Prepared
 from .worker import News, Ticket, Worker
 
 

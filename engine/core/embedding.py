@@ -8,10 +8,10 @@ import numpy as np
 
 from ...checkpoints.adapters import Adapter
 from ...checkpoints.pooling import Embedder, Pooling
-from ...model.errors import ContextLengthError, HeadraceError, RequestError, brief
-from ..common.options import PoolingParams, SamplingParams
+from ...model.base.errors import ContextLengthError, HeadraceError, RequestError, brief
+from ..common.engine_options import PoolingParams, SamplingParams
 from ..common.outputs import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
-from .frontend import Frontend, Prepared, truncation
+from .preparer import Frontend, Prepared, truncation
 from .prompts import Prompt, Truncation
 
 

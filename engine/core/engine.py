@@ -25,27 +25,27 @@ from ...checkpoints.fingerprint import digest, fingerprint
 from ...checkpoints.tensors import Tensors
 from ...checkpoints.trees import WeightTree
 from ...model.backend import Backend
-from ...model.errors import CheckpointError, HeadraceError, OptionError, brief
+from ...model.base.errors import CheckpointError, HeadraceError, OptionError, brief
 from ...model.weights.formats import WeightFormat, build_described
 from ...model.weights.params import Params, plain
 from ...model.weights.specs import arrays, describe
+from ..common.engine_options import SamplingParams
 from ..common.interrupts import interruptible, uninterrupted
-from ..common.options import SamplingParams
 from ..common.outputs import Stats
 from ..common.steering import Steering
 from ..device import cache_folder, compile_cache, hardware, loading
-from ..device.capacity import context_limit
 from ..device.forks import refuse_in_forked_child
 from ..device.hardware import out_of_memory_explained
 from ..device.held import Held
 from ..device.lowering import Lowering
 from ..device.mesh import Mesh
+from ..device.planner import context_limit
 from ..device.runner import Runner
-from .frontend import Frontend, Prepared
+from ..device.speculation.speculator import Speculator
 from .inbox import Inbox
 from .loop import Loop
+from .preparer import Frontend, Prepared
 from .prompts import Prompt
-from .speculator import Speculator
 
 log = logging.getLogger("headrace")
 

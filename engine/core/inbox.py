@@ -5,8 +5,8 @@ from typing import Generic, Self, TypeVar
 
 from ..common.interrupts import uninterrupted
 from ..common.outputs import RequestOutput, RequestOutputKind
-from .frontend import Prepared
 from .loop import Loop
+from .preparer import Prepared
 from .request import Request
 
 Key = TypeVar("Key", bound=Hashable)

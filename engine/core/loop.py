@@ -14,8 +14,8 @@ from typing import NamedTuple, cast
 import jax
 import numpy as np
 
+from ...model.base.errors import HeadraceError
 from ...model.decoder import Probe
-from ...model.errors import HeadraceError
 from ...model.weights.adapters import NO_ADAPTER
 from ...sched import Plan, Row, Scheduler
 from ..common.interrupts import interruptible, uninterrupted
@@ -28,9 +28,9 @@ from ..device.mesh import Mesh
 from ..device.programs import offsets, sampled_rows
 from ..device.runner import Call, Outcome, Runner
 from ..device.sampler import NO_TOKEN, SampledTokens
-from .frontend import Frontend, Prepared
+from ..device.speculation.speculator import Speculator
+from .preparer import Frontend, Prepared
 from .request import Completion, Request
-from .speculator import Speculator
 
 log = logging.getLogger("headrace")
 

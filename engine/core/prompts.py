@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
-from ...model.errors import ContextLengthError, RequestError, brief
+from ...model.base.errors import ContextLengthError, RequestError, brief
 from ..common.checked import suggest
 from ..text.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ from ...sched import Row
 from ..common.outputs import Logprob
 from ..device.sampler import NOT_FINITE, SampledTokens
 from ..text.tokenizer import Tokenizer
-from .frontend import Prepared
+from .preparer import Prepared
 
 
 def logprob_entries(

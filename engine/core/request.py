@@ -12,7 +12,7 @@ from ..device.sampler import NOT_FINITE, SampledTokens, Settings, logprobs_code,
 from ..text.detokenizer import Detokenizer
 from ..text.guide import Guide, Phase, as_bits
 from ..text.tokenizer import THINK_TAGS
-from .frontend import Frontend, Prepared
+from .preparer import Frontend, Prepared
 from .readings import Readings, logprob_entries
 
 _NOT_FINITE = "the model's logits were not finite; its weights may be damaged"

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...checkpoints.checkpoint import Checkpoint
-from ...model.errors import OptionError, brief
-from ..common.options import EngineOptions, SamplingParams, generation_settings
+from ...model.base.errors import OptionError, brief
+from ..common.engine_options import EngineOptions, SamplingParams, generation_settings
 from ..common.porting import asks_for_nothing
 
 _BANNED = -1e9

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ...checkpoints.adapters import Adapter
-from ...model.errors import HeadraceError, RequestError, brief
-from ..common.options import SamplingParams
+from ...model.base.errors import HeadraceError, RequestError, brief
+from ..common.engine_options import SamplingParams
 from ..common.outputs import RequestOutput, Score
 from ..common.steering import Steering
-from .frontend import Frontend, Prepared
+from .preparer import Frontend, Prepared
 from .prompts import Prompt, as_list, token_ids
 
 Continuation: TypeAlias = str | Sequence[int] | Mapping[str, Any]  # a mapping has `prompt` or `prompt_token_ids`

@@ -14,8 +14,8 @@ from typing import Any
 from ..common.outputs import RequestOutput, RequestOutputKind
 from ..device.forks import refuse_in_forked_child
 from .engine import Engine
-from .frontend import Prepared
 from .inbox import Inbox
+from .preparer import Prepared
 
 log = logging.getLogger("headrace")
 

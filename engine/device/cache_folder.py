@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...model import disk
-from ...model.errors import OptionError, brief
+from ...model.base import disk
+from ...model.base.errors import OptionError, brief
 
 LIMIT_VARIABLE = "HEADRACE_CACHE_GB"
 _DEFAULT_GB = 20

@@ -14,8 +14,8 @@ import jax
 from jax._src.config import persistent_cache_min_compile_time_secs  # the public way would set it for all threads
 from jax.experimental import serialize_executable
 
-from ...model import sealed
 from ...model.backend import Backend
+from ...model.base import sealed
 
 log = logging.getLogger("headrace")
 

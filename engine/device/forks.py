@@ -4,7 +4,7 @@ import os
 
 from jax._src import xla_bridge  # JAX has no public way to ask whether it has started
 
-from ...model.errors import HeadraceError
+from ...model.base.errors import HeadraceError
 
 _parents: set[int] = set()  # processes that forked after they had started JAX
 

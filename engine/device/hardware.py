@@ -17,10 +17,10 @@ from jax.extend.backend import get_default_device
 from ...model.backend import Backend
 from ...model.backends.select import select_backend
 from ...model.backends.wishes import Host, Wishes
+from ...model.base.errors import HeadraceError, NotEnoughMemoryError
 from ...model.config import ModelConfig
-from ...model.errors import HeadraceError, NotEnoughMemoryError
 from ...model.weights.formats import WeightFormat
-from ..common.options import EngineOptions
+from ..common.engine_options import EngineOptions
 from . import cache_folder, cgroups, tunings
 
 log = logging.getLogger("headrace")

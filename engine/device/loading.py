@@ -14,21 +14,21 @@ from ...checkpoints.tensors import Tensors
 from ...checkpoints.weights import random_fetcher
 from ...model import mtp
 from ...model.backend import Backend
+from ...model.base.errors import OptionError
 from ...model.config import ModelConfig
-from ...model.errors import OptionError
 from ...model.weights.formats import Places, WeightFormat, abstract_described, build_described
 from ...model.weights.int4 import Rounded
 from ...model.weights.specs import HEAD, Spec, describe, describe_draft_head
-from ..common.options import EngineOptions, SpeculativeConfig
+from ..common.engine_options import EngineOptions, SpeculativeConfig
 from ..common.progress import Progress
 from . import hardware, weight_cache
-from .capacity import Capacity, Planner, choose_format, streamed_bytes
-from .drafters.draft_model import DraftModel
-from .drafters.mtp import Mtp
-from .drafters.ngram import Ngram
-from .drafting import Drafting
 from .hardware import Memory
 from .mesh import Mesh
+from .planner import Capacity, Planner, choose_format, streamed_bytes
+from .speculation.draft_model import DraftModel
+from .speculation.lengths import Drafting
+from .speculation.mtp import Mtp
+from .speculation.ngram import Ngram
 
 log = logging.getLogger("headrace")
 

@@ -14,11 +14,12 @@ from ...model.cache import Cache
 from ...model.weights import adapters
 from ...model.weights.params import Params
 from ...sched import Buckets, Limits, Plan
-from ..common.options import MAX_LOGPROBS
-from . import program_cache, programs, sampler, speculation
-from .drafters.draft_model import DraftModel
-from .drafting import Drafting, new_cache
+from ..common.engine_options import MAX_LOGPROBS
+from . import program_cache, programs, sampler
 from .mesh import SAME, SPLIT, Mesh
+from .speculation import speculate
+from .speculation.draft_model import DraftModel
+from .speculation.lengths import Drafting, new_cache
 
 
 class _Signature(NamedTuple):
@@ -34,8 +35,8 @@ _STEP = SPLIT, SPLIT, SPLIT, SAME, SAME  # the weights, the drafter's, the cache
 _SIGNATURES = {
     "prefill": _Signature(programs.prefill, (*_STEP, SAME), (SPLIT, SAME, SAME), donated=(2,)),
     "decode": _Signature(programs.decode, (*_STEP, SAME, SAME), (SPLIT, SAME, SAME), donated=(2, 3)),
-    "speculate": _Signature(speculation.speculate, (*_STEP, SAME), (SPLIT, SAME, SAME), donated=(2, 3)),
-    "catch_up": _Signature(speculation.catch_up, (SPLIT, SPLIT, SAME), SPLIT, donated=(1,)),
+    "speculate": _Signature(speculate.speculate, (*_STEP, SAME), (SPLIT, SAME, SAME), donated=(2, 3)),
+    "catch_up": _Signature(speculate.catch_up, (SPLIT, SPLIT, SAME), SPLIT, donated=(1,)),
     "sample": _Signature(programs.sample, (SPLIT, SAME, SAME, SAME, SAME), SAME, donated=(1,)),
     "score": _Signature(programs.score, (SPLIT, SAME, SAME), SAME, donated=()),
     "admit": _Signature(programs.admit, (SPLIT, *[SAME] * 6), (SPLIT, SAME), donated=(0, 1)),
@@ -212,7 +213,7 @@ class Lowering:
                 args = params, draft, cache, state, fields, self.masks(shape.size)
                 return (*args, probe), {**stepping, "most_steps": self.limits.decode_steps}
             case "speculate":
-                fields = _ints(speculation.SPECULATE_FIELDS, shape.size)
+                fields = _ints(speculate.SPECULATE_FIELDS, shape.size)
                 args = params, draft, cache, state, fields, self.masks(shape.size)
                 return args, {**stepping, "most_drafts": shape.drafts}
             case "catch_up":

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.backend import get_default_device
 
-from ...model.errors import OptionError, brief
+from ...model.base.errors import OptionError, brief
 from ...model.weights.formats import Places
 from ...model.weights.parallel import AXIS
 

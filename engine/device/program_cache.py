@@ -16,8 +16,8 @@ import flax
 import jax
 from jax import export
 
-from ...model import sealed
-from ...model.sources import SOURCES
+from ...model.base import sealed
+from ...model.base.sources import SOURCES
 
 log = logging.getLogger("headrace")
 

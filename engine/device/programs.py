@@ -19,8 +19,8 @@ from ...model.decoder import Probe
 from ...model.weights.params import Params
 from ...sched import Plan, Row
 from . import sampler
-from .drafters.drafter import Drafter, Models
 from .sampler import NOT_FINITE, SampledTokens, SamplerState
+from .speculation.drafter import Drafter, Models
 
 # The rows of the array that each program takes from the host. Its `pack_` function names them.
 PREFILL_FIELDS = 11

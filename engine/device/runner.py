@@ -14,14 +14,15 @@ from ...model.decoder import Probe
 from ...model.weights.adapters import NO_ADAPTER, table_of
 from ...model.weights.params import Params
 from ...sched import Plan, Row
-from . import programs, sampler, speculation
-from .backlog import Backlog
+from . import programs, sampler
 from .compiler import Compiler
-from .drafters.draft_model import DraftModel
 from .lowering import Lowering, Shape
 from .mesh import SAME
 from .programs import Scored
 from .sampler import SampledTokens, SamplerState, Settings
+from .speculation import speculate
+from .speculation.backlog import Backlog
+from .speculation.draft_model import DraftModel
 
 
 class Call(NamedTuple):
@@ -148,7 +149,7 @@ class Runner:
             fields = programs.pack_prefill(plan, self.lowering.catch_up.size, self.limits.block_size)
             cache = self.compiled[self.lowering.catch_up](self.draft, cache, fields)
 
-        fields = speculation.pack_speculate(rows, wanted, caught_up, shape.size)
+        fields = speculate.pack_speculate(rows, wanted, caught_up, shape.size)
         banned = self._stack(call.masks, shape.size)
         cache, state, (sampled, drafts) = self.compiled[shape](self.params, self.draft, cache, state, fields, banned)
         self._memory = cache, state

@@ -16,8 +16,8 @@ from jax.extend.random import threefry2x32_p
 
 from ...model.backend import Backend
 from ...model.cache import NO_SLOT, read, write
-from ..common.options import LOGPROBS_MODES, MAX_LOGPROBS, MAX_STOPS, LogprobsMode
-from .truncation import Cut, find_cut, top_tokens
+from ..common.engine_options import LOGPROBS_MODES, MAX_LOGPROBS, MAX_STOPS, LogprobsMode
+from .cuts import Cut, find_cut, top_tokens
 
 NO_TOKEN = -1  # the row was padding, or had already stopped
 NOT_FINITE = -2  # the model's logits held a NaN or an infinity

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pydantic
 
-from ...model.errors import OptionError, explain
+from ...model.base.errors import OptionError, explain
 from ...model.kernels.pallas.tuning import Tuning
 
 log = logging.getLogger("headrace")

@@ -24,11 +24,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...model import disk
-from ...model.sources import SOURCES
+from ...model.base import disk
+from ...model.base.sources import SOURCES
 from ...model.weights.params import size_in_bytes
 from . import cache_folder
-from .capacity import human
+from .planner import human
 
 log = logging.getLogger("headrace")
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...model.errors import BatchError, brief
+from ...model.base.errors import BatchError, brief
 from .streams import MAX_LINE, Lines, Record
 from .table import HEADER_WITHIN, Reading, Row, Wanted, filled, has_columns, is_title, no_columns, records
 

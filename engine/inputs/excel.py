@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...model.errors import BatchError, brief
+from ...model.base.errors import BatchError, brief
 from . import number_formats
 from .streams import Record, seekable
 from .table import HEADER_WITHIN, Reading, Row, filled, has_columns, is_title, no_columns, records

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...model.errors import BatchError, brief
+from ...model.base.errors import BatchError, brief
 from .streams import MAX_LINE, TOO_LONG, Lines, Record
 from .table import Reading, has_columns
 

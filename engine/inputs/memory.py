@@ -4,7 +4,7 @@ import math
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
-from ...model.errors import BatchError, brief
+from ...model.base.errors import BatchError, brief
 from .reader import TEXT_COLUMN
 from .streams import Record
 from .table import Reading, has_columns, no_columns

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterator
 from typing import Any
 
-from ...model.errors import BatchError
+from ...model.base.errors import BatchError
 from .streams import Record, seekable
 from .table import Reading, has_columns, no_columns
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Generator
 from pathlib import PurePath
 
-from ...model.errors import BatchError
+from ...model.base.errors import BatchError
 from .delimited import Header, find_header, heads_a_table, read_delimited
 from .excel import read_excel
 from .json import read_json

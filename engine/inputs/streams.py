@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...model.errors import BatchError
+from ...model.base.errors import BatchError
 
 MAX_LINE = 1 << 24  # characters of one record. A million tokens of context are about a quarter of that
 TOO_LONG = f"it is over the limit of {MAX_LINE:,} characters"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...model.errors import BatchError, brief
+from ...model.base.errors import BatchError, brief
 from .streams import Record
 
 HEADER_WITHIN = 50  # lines; a title and notes may stand above it

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ...model.errors import RequestError
-from ..common.options import PoolingParams, SamplingParams
+from ...model.base.errors import RequestError
+from ..common.engine_options import PoolingParams, SamplingParams
 from ..common.outputs import RequestOutput
 from ..core.embedding import vector_of
 from ..core.prompts import given

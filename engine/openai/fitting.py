@@ -4,8 +4,8 @@ import bisect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...model.errors import ContextLengthError
-from ..core.frontend import Prepared
+from ...model.base.errors import ContextLengthError
+from ..core.preparer import Prepared
 from ..text.conversation import is_system
 
 

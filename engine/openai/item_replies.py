@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from ..common.outputs import RequestOutput
-from ..core.frontend import Frontend
+from ..core.preparer import Frontend
 from .requests import CHAT, ApiRequest
 from .responses import Json, Replier
 

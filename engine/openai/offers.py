@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...model.errors import RequestError, brief
+from ...model.base.errors import RequestError, brief
 from ..text.conversation import full_name
 
 Json = dict[str, Any]

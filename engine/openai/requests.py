@@ -9,11 +9,17 @@ import pydantic
 from pydantic import BaseModel, Field, StrictBool, model_validator
 
 from ...checkpoints.adapters import Adapter
-from ...model.errors import OptionError, RequestError, brief, explain
+from ...model.base.errors import OptionError, RequestError, brief, explain
 from ..common.checked import suggest
-from ..common.options import MAX_COMPLETIONS, SAMPLING_SETTINGS, PoolingParams, SamplingParams, StructuredOutputsParams
+from ..common.engine_options import (
+    MAX_COMPLETIONS,
+    SAMPLING_SETTINGS,
+    PoolingParams,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from ..core import embedding
-from ..core.frontend import Frontend, Prepared
+from ..core.preparer import Frontend, Prepared
 from ..core.prompts import CHAT_KEYS, Prompt
 from ..text.conversation import is_empty
 from .call_grammar import reply_rules

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...model.errors import ContextLengthError, HeadraceError
+from ...model.base.errors import ContextLengthError, HeadraceError
 from ..common.outputs import CompletionOutput, RequestOutput
-from ..core.frontend import Frontend
+from ..core.preparer import Frontend
 from ..text.conversation import short_id
 from .calls import CallFinder, ThoughtFilter, ToolCall
 from .logprobs import Speller

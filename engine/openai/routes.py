@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...model.errors import RequestError, brief
-from ..common.options import SamplingParams
-from ..core.frontend import Frontend
+from ...model.base.errors import RequestError, brief
+from ..common.engine_options import SamplingParams
+from ..core.preparer import Frontend
 from .embeddings import EmbeddingsReplier, parse_embeddings
 from .item_replies import ItemsReplier
 from .item_requests import parse_items

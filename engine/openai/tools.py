@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...model.errors import RequestError, brief
+from ...model.base.errors import RequestError, brief
 from .offers import Offer, as_functions
 
 MAX_TOOLS = 128

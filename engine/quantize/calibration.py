@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...model.errors import BatchError, NotEnoughMemoryError, RequestError
-from ..common.options import SamplingParams
-from ..core.frontend import Frontend
+from ...model.base.errors import BatchError, NotEnoughMemoryError, RequestError
+from ..common.engine_options import SamplingParams
+from ..core.preparer import Frontend
 from ..inputs.reader import Reader
 from ..inputs.streams import Lines, open_bytes
 from ..inputs.table import Reading, fold

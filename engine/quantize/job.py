@@ -16,13 +16,13 @@ from ...checkpoints.fingerprint import fingerprint
 from ...checkpoints.quantize.journal import open_journal
 from ...checkpoints.quantize.quantizer import Quantizer
 from ...checkpoints.tensors import Tensors
-from ...model.errors import CheckpointError, OptionError
+from ...model.base.errors import CheckpointError, OptionError
 from ...model.weights.formats import WeightFormat
 from ...model.weights.int4 import Rounded
 from ..common.checked import Int, Options
-from ..common.options import EngineOptions
+from ..common.engine_options import EngineOptions
 from ..common.progress import Progress
-from ..core.frontend import Frontend
+from ..core.preparer import Frontend
 from ..device import compile_cache, hardware
 from ..device.hardware import out_of_memory_explained
 from . import calibration

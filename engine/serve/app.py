@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from ...model.errors import brief
+from ...model.base.errors import brief
 from ..openai import routes
 from . import tokens
 from .exchange import Exchange, release_frames

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastapi import Request
 
-from ...model.errors import RequestError
+from ...model.base.errors import RequestError
 from ..inputs.json import STRING, parse
 from .options import BODY_BUDGET_BYTES, BODY_SECONDS, MAX_BODY_BYTES, MAX_BODY_ITEMS, SMALL_BODY_BYTES
 from .refusals import Refusal

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...model.errors import brief
+from ...model.base.errors import brief
 from .options import ServeOptions
 from .refusals import Refusal
 

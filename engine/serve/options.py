@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from ..common.checked import Float, Int, Options
-from ..common.options import EngineOptions
+from ..common.engine_options import EngineOptions
 from ..device import hardware
 
 MAX_BODY_BYTES = 16 << 20

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import Response
 
-from ...model.errors import HeadraceError
+from ...model.base.errors import HeadraceError
 from ..openai.responses import error_code
 
 log = logging.getLogger("headrace")

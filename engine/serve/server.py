@@ -8,7 +8,7 @@ from typing import Any
 
 import uvicorn
 
-from ...model.errors import OptionError
+from ...model.base.errors import OptionError
 from ..llm import LLM
 from .app import make_app
 from .connections import Door, Sweeper

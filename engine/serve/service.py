@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from fastapi import Request
 
-from ...model.errors import RequestError, brief
+from ...model.base.errors import RequestError, brief
 from ..async_llm import for_serving
-from ..core.frontend import Prepared
+from ..core.preparer import Prepared
 from ..llm import LLM, engine_of
 from ..openai import routes
 from ..openai.requests import EMBEDDINGS, ApiRequest

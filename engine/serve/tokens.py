@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
-from ...model.errors import ContextLengthError, RequestError
-from ..core.frontend import Frontend
+from ...model.base.errors import ContextLengthError, RequestError
+from ..core.preparer import Frontend
 from ..core.prompts import CHAT_KEYS, given
 from ..openai.requests import checked, refuse_unknown
 from ..openai.tools import offered

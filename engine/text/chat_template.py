@@ -15,7 +15,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from ...checkpoints.files import MORE_TEMPLATES, Source
-from ...model.errors import CheckpointError, RequestError, brief
+from ...model.base.errors import CheckpointError, RequestError, brief
 from . import conversation
 from .conversation import Message
 from .markup import NO_MARKUP, Markup

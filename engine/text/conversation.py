@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...model.errors import RequestError, brief
+from ...model.base.errors import RequestError, brief
 
 Message = dict[str, Any]
 Render = Callable[[list[Message]], str | None]  # None if the template refuses

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from ...model.errors import RequestError
+from ...model.base.errors import RequestError
+from ..common.engine_options import StructuredOutputsParams
 from ..common.interrupts import uninterrupted
-from ..common.options import StructuredOutputsParams
 from . import grammar_trial, schemas
 from .tokenizer import Tokenizer
 

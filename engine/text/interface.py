@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...model.errors import RequestError, brief
+from ...model.base.errors import RequestError, brief
 from .tokenizer import Tokenizer
 
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "pad_token")

@@ -11,7 +11,7 @@ import string
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import SupportsIndex
 
-from ...model.errors import RequestError
+from ...model.base.errors import RequestError
 
 MAX_QUOTED = 100_000  # tokens of markup in the users' part of one prompt
 

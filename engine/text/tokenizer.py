@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ...checkpoints.files import Source
-from ...model.errors import RequestError
+from ...model.base.errors import RequestError
 from . import tokenizer_config
 from .chat_template import ChatTemplate, find_templates
 from .markup import NO_MARKUP, Markup, Quoted

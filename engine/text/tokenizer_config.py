@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...checkpoints.files import Source
-from ...model.errors import CheckpointError, brief
+from ...model.base.errors import CheckpointError, brief
 
 Json = dict[str, Any]
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import tokenizers
 
 from ...checkpoints.files import Source
-from ...model.errors import CheckpointError
+from ...model.base.errors import CheckpointError
 from . import tokenizer_config
 from .markup import NO_MARKUP, Markup, Quoted
 from .tokenizer_config import Json

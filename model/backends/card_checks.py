@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import child
 from ..backend import Backend
+from ..base import child
 from . import verdicts
 from .card_examples import Example
 from .pallas import Pallas

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from ..backend import Backend
+from ..base.errors import OptionError
 from ..config import ModelConfig
-from ..errors import OptionError
 from ..kernels.pallas import Card
 from ..kernels.pallas.tuning import Tuning
 from ..weights import parallel

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import llvmlite
 import numpy as np
 
-from .. import child, decoder
+from .. import decoder
 from ..backend import Backend
+from ..base import child
 from ..cache import GPU_BLOCK_SIZE, Batch, Cache, make_cache
 from ..config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig, ModelConfig
 from ..kernels.native import isa

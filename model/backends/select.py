@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from ..backend import Backend
+from ..base.errors import OptionError
 from ..config import ModelConfig
-from ..errors import OptionError
 from ..weights.formats import WeightFormat
 from . import cards
 from .wishes import Host, Wishes

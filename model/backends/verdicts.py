@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .. import sealed
-from ..sources import SOURCES
+from ..base import sealed
+from ..base.sources import SOURCES
 
 
 class Verdict(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from ..errors import CheckpointError, brief, explain
+from ..base.errors import CheckpointError, brief, explain
 from . import gemma, parts
 from .config import LayerConfig, ModelConfig
 from .parts import FULL, LINEAR, SLIDING

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..errors import CheckpointError, brief
+from ..base.errors import CheckpointError, brief
 from . import parts
 from .config import AttentionConfig, LayerConfig, ModelConfig
 from .parts import FULL, SLIDING

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..errors import CheckpointError, brief
+from ..base.errors import CheckpointError, brief
 from . import rope
 from .config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig, ModelConfig
 from .settings import Settings

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from ..errors import CheckpointError
+from ..base.errors import CheckpointError
 
 
 class RopeSettings(BaseModel, allow_inf_nan=False):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, ValidationError
 
-from ..errors import CheckpointError, problems
+from ..base.errors import CheckpointError, problems
 
 ROPE_NUMBERS = "rope_theta", "partial_rotary_factor"  # beside `rope_scaling`, or inside `rope_parameters`
 _MAX_LAYERS = 1024

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..base.errors import CheckpointError, OptionError, brief
 from ..config import ModelConfig
-from ..errors import CheckpointError, OptionError, brief
 from . import int4, parallel
 from .int4 import Int4Weight, Rounded, Stack, Weight
 from .params import DraftHead, Params

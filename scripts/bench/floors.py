@@ -10,9 +10,9 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from ...engine.common.options import EngineOptions
-from ...engine.device.capacity import Capacity
+from ...engine.common.engine_options import EngineOptions
 from ...engine.device.hardware import choose_backend
+from ...engine.device.planner import Capacity
 from ...model.backend import Backend
 from ...model.backends.xla import Xla
 from ...model.config import AttentionConfig, ModelConfig

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from absl import flags as absl_flags
 
 from ...checkpoints.weights import random_fetcher
-from ...engine.common.options import EngineOptions
-from ...engine.core.frontend import Frontend
+from ...engine.common.engine_options import EngineOptions
+from ...engine.core.preparer import Frontend
 from ...engine.device import compile_cache, hardware
 from ...model import decoder
 from ...model.backend import Backend

@@ -9,8 +9,8 @@ from typing import Any
 from absl import flags as absl_flags
 
 from ...engine import LLM, OptionError
+from ...engine.common.engine_options import EngineOptions
 from ...engine.common.extras import require
-from ...engine.common.options import EngineOptions
 from ...engine.llm import engine_of
 from ...engine.serve.options import for_live_traffic
 from .. import flags

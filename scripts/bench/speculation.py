@@ -8,7 +8,7 @@ import numpy as np
 from absl import flags as absl_flags
 
 from ...engine import LLM, OptionError, SamplingParams
-from ...engine.common.options import EngineOptions
+from ...engine.common.engine_options import EngineOptions
 from ...engine.llm import engine_of
 from .. import flags
 from . import profile, report, texts, work

@@ -14,8 +14,8 @@ from absl import flags as absl_flags
 
 from ...checkpoints.stores import shards
 from ...engine import OptionError
-from ...engine.common.options import EngineOptions
-from ...engine.core.frontend import Frontend
+from ...engine.common.engine_options import EngineOptions
+from ...engine.core.preparer import Frontend
 from ...engine.device import hardware
 from .. import flags
 from . import comparison, report, server_memory, work

@@ -12,8 +12,8 @@ import numpy as np
 from absl import flags as absl_flags
 
 from ...engine import LLM, OptionError
+from ...engine.common.engine_options import EngineOptions
 from ...engine.common.extras import require
-from ...engine.common.options import EngineOptions
 from ...engine.device import hardware
 from ...engine.llm import engine_of
 from ...engine.serve.options import for_live_traffic

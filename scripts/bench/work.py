@@ -9,8 +9,8 @@ from absl import flags as absl_flags
 
 from ...checkpoints.stores import shards
 from ...engine import LLM, OptionError, SamplingParams
-from ...engine.common.options import EngineOptions
-from ...engine.core.frontend import Frontend
+from ...engine.common.engine_options import EngineOptions
+from ...engine.core.preparer import Frontend
 from ...engine.device import hardware
 from ...engine.llm import engine_of
 from ...model.config.families import REFERENCE_SETTINGS

@@ -12,7 +12,7 @@ from typing import Literal, Self
 import pydantic
 
 from ...engine import RequestError
-from ...model.errors import brief, explain
+from ...model.base.errors import brief, explain
 from ..reading import read_file
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ...engine import LLM, HeadraceError, RequestError
 from ...engine.llm import engine_of
-from ...model.errors import ContextLengthError, brief
+from ...model.base.errors import ContextLengthError, brief
 from .. import console, flags, stopwatch
 from ..reading import read_file
 from .conversation import Conversation

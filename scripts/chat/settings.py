@@ -2,7 +2,7 @@
 
 from ...engine import LLM, OptionError, SamplingParams
 from ...engine.common.checked import unknown
-from ...engine.common.options import SAMPLING_SETTINGS, ChatOptions
+from ...engine.common.engine_options import SAMPLING_SETTINGS, ChatOptions
 from ...engine.llm import engine_of
 from .. import console, flags
 

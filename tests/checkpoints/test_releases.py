@@ -14,8 +14,8 @@ from headrace.checkpoints.checkpoint import open_checkpoint
 from headrace.checkpoints.packed import to_dense
 from headrace.checkpoints.tensors import Tensors
 from headrace.engine import CheckpointError, SamplingParams
-from headrace.engine.common.options import EngineOptions
-from headrace.engine.core.frontend import Frontend
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.core.preparer import Frontend
 from headrace.model.config.families import parse_config
 from headrace.scripts.main import main
 

@@ -15,8 +15,8 @@ from headrace import engine as vllm
 from headrace.checkpoints.overrides import overridden
 from headrace.engine import LLM, OptionError, RequestError, SamplingParams, run_batch
 from headrace.engine.common import vllm_arguments
-from headrace.engine.common.options import EngineOptions, PoolingParams, StructuredOutputsParams
-from headrace.engine.core.frontend import Frontend
+from headrace.engine.common.engine_options import EngineOptions, PoolingParams, StructuredOutputsParams
+from headrace.engine.core.preparer import Frontend
 from headrace.engine.serve.options import ServeOptions
 from headrace.model.config.families import parse_config
 from headrace.scripts import flags, porting_page, serve

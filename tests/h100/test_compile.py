@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import pytest
 import qwen
 import thunks
-from headrace.engine.common.options import EngineOptions, SpeculativeConfig
-from headrace.engine.device.capacity import Planner, working_bytes
-from headrace.engine.device.drafters.draft_model import DraftModel
-from headrace.engine.device.drafters.mtp import Mtp
-from headrace.engine.device.drafters.ngram import Ngram
-from headrace.engine.device.drafting import Drafting
+from headrace.engine.common.engine_options import EngineOptions, SpeculativeConfig
 from headrace.engine.device.hardware import Memory
 from headrace.engine.device.lowering import Lowering, Shape
 from headrace.engine.device.mesh import Mesh
+from headrace.engine.device.planner import Planner, working_bytes
+from headrace.engine.device.speculation.draft_model import DraftModel
+from headrace.engine.device.speculation.lengths import Drafting
+from headrace.engine.device.speculation.mtp import Mtp
+from headrace.engine.device.speculation.ngram import Ngram
 from headrace.model.backends import card_checks, card_examples, cards
 from headrace.model.backends.pallas import Pallas
 from headrace.model.backends.xla import Xla

@@ -13,8 +13,8 @@ import transformers
 from headrace.checkpoints import load_params, save_params, saving
 from headrace.checkpoints.packed import to_dense
 from headrace.engine import LLM, CheckpointError, LoRARequest, PoolingParams
-from headrace.engine.common.options import EngineOptions
-from headrace.engine.core.frontend import Frontend
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.core.preparer import Frontend
 from headrace.model.weights.int4 import Rounded
 from headrace.scripts.main import main
 from oracle import Oracle

@@ -9,8 +9,8 @@ import sys
 import time
 
 import psutil
-from headrace.model import child
-from headrace.model.child import Job
+from headrace.model.base import child
+from headrace.model.base.child import Job
 
 
 def test_each_way_of_ending(tmp_path):

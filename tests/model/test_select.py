@@ -13,8 +13,7 @@ import pytest
 import qwen
 import tiny
 from headrace.engine import OptionError
-from headrace.engine.common.options import EngineOptions
-from headrace.model import child
+from headrace.engine.common.engine_options import EngineOptions
 from headrace.model.backends import card_checks, card_examples, cards
 from headrace.model.backends.card_checks import Check
 from headrace.model.backends.pallas import Pallas
@@ -22,6 +21,7 @@ from headrace.model.backends.select import select_backend
 from headrace.model.backends.verdicts import Verdict
 from headrace.model.backends.wishes import Host, Wishes
 from headrace.model.backends.xla import Xla
+from headrace.model.base import child
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.kernels.pallas import Card, tilings
 from headrace.model.kernels.pallas.tuning import Tuning

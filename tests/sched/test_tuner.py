@@ -4,7 +4,7 @@ import collections
 import random
 
 import pytest
-from headrace.sched import Tuner
+from headrace.engine.device.speculation.tuner import Tuner
 
 MOST = 7
 

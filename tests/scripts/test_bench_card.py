@@ -9,10 +9,10 @@ import faults
 import jax
 import pytest
 from headrace.engine.device import tunings
-from headrace.model import child
 from headrace.model.backends import card_checks, cards
 from headrace.model.backends.verdicts import Verdict
-from headrace.model.child import Ending
+from headrace.model.base import child
+from headrace.model.base.child import Ending
 from headrace.model.kernels.pallas import Card
 from headrace.model.kernels.pallas.tuning import Tuning
 from headrace.scripts.bench.card import choices, journal, loads, trials

@@ -17,7 +17,7 @@ import pytest
 import tiny
 from headrace.engine import RequestError, SamplingParams
 from headrace.engine.batch.options import BatchOptions
-from headrace.engine.common.options import SAMPLING_SETTINGS, EngineOptions
+from headrace.engine.common.engine_options import SAMPLING_SETTINGS, EngineOptions
 from headrace.scripts import chat, console, flags, reading
 from headrace.scripts.main import main
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import tiny
 from headrace.engine.device import loading
-from headrace.engine.device.drafters.drafter import Drafter, only
-from headrace.engine.device.drafting import Drafting
+from headrace.engine.device.speculation.drafter import Drafter, only
+from headrace.engine.device.speculation.lengths import Drafting
 
 SCRIPTS, LENGTH, MOST = 16, 256, 4
 

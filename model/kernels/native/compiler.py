@@ -11,8 +11,8 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from ... import sealed
-from ...sources import SOURCES
+from ...base import sealed
+from ...base.sources import SOURCES
 from .isa import InstructionSet, host_architecture
 
 

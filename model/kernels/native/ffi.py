@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from llvmlite import ir
 
-from ... import sealed
+from ...base import sealed
 from . import compiler, crew
 from .buffers import STRAY, STRAY_BYTES, Buffer
 from .code import Code, Kernel

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
-from ...errors import OptionError, brief
+from ...base.errors import OptionError, brief
 
 VARIABLE = "HEADRACE_CPU_ISA"
 _X86 = "x86_64"

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ....engine.common.options import EngineOptions
+from ....engine.common.engine_options import EngineOptions
 from ....engine.device import hardware
 from ....model.backends import cards
 from ....model.backends.card_checks import Site

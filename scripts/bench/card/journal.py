@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ....engine import OptionError
-from ....model import child, disk
-from ....model.child import Ending, Job
+from ....model.base import child, disk
+from ....model.base.child import Ending, Job
 
 log = logging.getLogger("headrace")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ....engine import LLM, RequestOutput, SamplingParams
 from ....engine.llm import engine_of
-from ....model import child
+from ....model.base import child
 from .. import work
 from . import turns
 from .loads import Loads

@@ -10,19 +10,19 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from ....engine.common.options import EngineOptions
-from ....engine.core.frontend import Frontend
+from ....engine.common.engine_options import EngineOptions
+from ....engine.core.preparer import Frontend
 from ....engine.device import cache_folder, hardware, tunings
 from ....model.backend import Loops
 from ....model.backends import card_checks, card_examples, cards, verdicts
 from ....model.backends.card_checks import Check, Site
 from ....model.backends.pallas import Pallas
 from ....model.backends.verdicts import Verdict
-from ....model.child import Ending, Job
+from ....model.base.child import Ending, Job
+from ....model.base.sources import SOURCES
 from ....model.config.families import REFERENCE_MODEL
 from ....model.kernels.pallas import Card
 from ....model.kernels.pallas.tuning import Tuning
-from ....model.sources import SOURCES
 from ....model.weights.formats import WeightFormat, abstract_params
 from . import choices, items, loads, parity, trials
 from .journal import Journal, Stop

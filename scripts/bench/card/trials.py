@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ....model import child
 from ....model.backend import total
 from ....model.backends.card_examples import Matrix
 from ....model.backends.examples import normal
 from ....model.backends.pallas import Pallas
+from ....model.base import child
 from ....model.config import ModelConfig
 from ....model.kernels.pallas import Card, tilings
 from ....model.kernels.pallas.tuning import ROW_CLASSES, Product, Tiling, TunedProduct, Tuning

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ....model import disk
+from ....model.base import disk
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ import tiny
 from headrace.checkpoints import load_params, saving
 from headrace.checkpoints.packed import to_dense
 from headrace.checkpoints.quantize import rounding, tuning
-from headrace.engine.common.options import EngineOptions
-from headrace.engine.core.frontend import Frontend
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.core.preparer import Frontend
 from headrace.engine.quantize import calibration
 from headrace.scripts.main import main
 from oracle import Oracle

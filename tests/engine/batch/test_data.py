@@ -12,10 +12,10 @@ from headrace.checkpoints.fingerprint import fingerprint
 from headrace.engine import BatchError, BatchPredictor, RequestError, SamplingParams, check_batch, run_batch
 from headrace.engine.batch.ids import Ids
 from headrace.engine.batch.template import Template
-from headrace.engine.common.options import EngineOptions
-from headrace.engine.core.frontend import Frontend
+from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.loop import Loop
-from headrace.engine.device.capacity import context_limit
+from headrace.engine.core.preparer import Frontend
+from headrace.engine.device.planner import context_limit
 from headrace.engine.text.markup import NO_MARKUP
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -6,10 +6,10 @@ import parity
 import pytest
 import tiny
 from headrace.engine import RequestError, SamplingParams, Steering
-from headrace.engine.common.options import EngineOptions
-from headrace.engine.device.capacity import Planner
+from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.device.hardware import Memory
 from headrace.engine.device.lowering import Lowering, Shape
+from headrace.engine.device.planner import Planner
 from headrace.model.backends.xla import Xla
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.weights.formats import WeightFormat, abstract_params

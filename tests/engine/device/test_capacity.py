@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import pytest
 import tiny
 from headrace.engine import NotEnoughMemoryError, OptionError
-from headrace.engine.common.options import EngineOptions, SpeculativeConfig
+from headrace.engine.common.engine_options import EngineOptions, SpeculativeConfig
 from headrace.engine.device import hardware
-from headrace.engine.device.capacity import Planner, choose_format, working_bytes
-from headrace.engine.device.drafters.draft_model import DraftModel
-from headrace.engine.device.drafting import Drafting
 from headrace.engine.device.hardware import Memory
 from headrace.engine.device.lowering import Lowering, Shape
+from headrace.engine.device.planner import Planner, choose_format, working_bytes
+from headrace.engine.device.speculation.draft_model import DraftModel
+from headrace.engine.device.speculation.lengths import Drafting
 from headrace.model.backends.xla import Xla
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.weights.formats import WeightFormat, abstract_params

@@ -10,11 +10,10 @@ import parity
 import pytest
 import tiny
 from headrace.engine import CheckpointError, OptionError, SamplingParams, run_batch
-from headrace.engine.common.options import SpeculativeConfig
-from headrace.engine.device import speculation
-from headrace.engine.device.drafters import ngram
-from headrace.engine.device.drafters.drafter import Drafter, Rows
+from headrace.engine.common.engine_options import SpeculativeConfig
 from headrace.engine.device.lowering import Lowering
+from headrace.engine.device.speculation import ngram, speculate
+from headrace.engine.device.speculation.drafter import Drafter, Rows
 from headrace.model.backends.native import Native
 from headrace.model.cache import Cache
 from headrace.scripts.main import main
@@ -200,8 +199,8 @@ def test_a_draft_model_does_no_work_at_length_0(checkpoint, monkeypatch):
 
 
 def test_the_tuner_tries_drafting_and_keeps_to_its_ceiling(checkpoint, monkeypatch):
-    wanted, pack = [], speculation.pack_speculate
-    monkeypatch.setattr(speculation, "pack_speculate", lambda *args: wanted.extend(args[1]) or pack(*args))
+    wanted, pack = [], speculate.pack_speculate
+    monkeypatch.setattr(speculate, "pack_speculate", lambda *args: wanted.extend(args[1]) or pack(*args))
     llm = tiny.engine(checkpoint("llama"), speculative_config={"method": "ngram", "num_speculative_tokens": 2})
     llm.generate([[7] * 100], parity.params(150, allowed_token_ids=[7]))
     stats = llm.stats()

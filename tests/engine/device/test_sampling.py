@@ -12,7 +12,7 @@ import pytest
 import tiny
 from headrace.engine import OptionError, RequestError, SamplingParams
 from headrace.engine.device import hardware, sampler
-from headrace.engine.device.truncation import find_cut, top_tokens
+from headrace.engine.device.cuts import find_cut, top_tokens
 from hypothesis import given
 from oracle import Oracle
 

@@ -6,7 +6,7 @@ import types
 
 import pytest
 from headrace.engine import LLM, OptionError
-from headrace.engine.common.options import EngineOptions
+from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.device import cache_folder, hardware, tunings
 from headrace.model.kernels.pallas.tuning import Tuning
 

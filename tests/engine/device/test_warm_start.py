@@ -16,8 +16,8 @@ import tiny
 from headrace.engine import OptionError, SamplingParams
 from headrace.engine.device import cache_folder, loading, weight_cache
 from headrace.engine.device.lowering import Lowering
-from headrace.model import disk
 from headrace.model.backends.native import Native
+from headrace.model.base import disk
 from headrace.scripts.main import main
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU holds its own copy")

@@ -9,8 +9,8 @@ import pytest
 import stage
 import tiny
 from headrace.engine import OptionError, RequestError, SamplingParams, StructuredOutputsParams
-from headrace.engine.common.options import EngineOptions
-from headrace.engine.core.frontend import Frontend
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.core.preparer import Frontend
 
 SCHEMA = {
     "type": "object",

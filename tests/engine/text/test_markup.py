@@ -9,8 +9,8 @@ import tiny
 import tokenizers
 from headrace.checkpoints.files import Source, locate
 from headrace.engine import RequestError, SamplingParams, run_batch
-from headrace.engine.common.options import EngineOptions
-from headrace.engine.core.frontend import Frontend
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.core.preparer import Frontend
 from headrace.engine.text.tokenizer import load_tokenizer
 from hypothesis import given
 

@@ -9,8 +9,8 @@ import sentencepiece
 import tiny
 from headrace.checkpoints.files import Source, locate
 from headrace.engine import CheckpointError, RequestError, SamplingParams, StructuredOutputsParams
-from headrace.engine.common.options import EngineOptions
-from headrace.engine.core.frontend import Frontend
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.core.preparer import Frontend
 from headrace.engine.text.chat_template import ChatTemplate
 from headrace.engine.text.detokenizer import Detokenizer
 from headrace.engine.text.grammar import Grammars

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...model import decoder
-from ...model.backend import Backend
-from ...model.cache import NO_SLOT, Batch, Cache, write
-from ...model.context import live_rows
-from ...model.weights.params import Params
-from ...sched import Row
-from . import programs, sampler
-from .drafters.draft_model import DraftModel
-from .drafters.drafter import Drafter, Models, Rows, only
-from .sampler import SampledTokens, SamplerState
+from ....model import decoder
+from ....model.backend import Backend
+from ....model.cache import NO_SLOT, Batch, Cache, write
+from ....model.context import live_rows
+from ....model.weights.params import Params
+from ....sched import Row
+from .. import programs, sampler
+from ..sampler import SampledTokens, SamplerState
+from .draft_model import DraftModel
+from .drafter import Drafter, Models, Rows, only
 
 SPECULATE_FIELDS = programs.DECODE_FIELDS + 2
 

@@ -13,7 +13,7 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from ...checkpoints.pooling import PoolingType
-from ...model.errors import brief
+from ...model.base.errors import brief
 from . import vllm_arguments
 from .checked import Float, Int, Options, TokenId
 from .outputs import RequestOutputKind

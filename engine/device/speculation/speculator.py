@@ -1,8 +1,9 @@
 """The loop's side of speculation: it picks each call's draft length, and learns from what comes back."""
 
-from ...sched import Plan, Sequence, Tuner
-from ..device.drafting import Drafting
-from ..device.runner import Outcome, Runner
+from ....sched import Plan, Sequence
+from ..runner import Outcome, Runner
+from .lengths import Drafting
+from .tuner import Tuner
 
 
 class Speculator:

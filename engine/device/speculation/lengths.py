@@ -6,13 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ...model.backend import Backend
-from ...model.cache import Cache, make_cache
-from ...model.errors import OptionError
-from ...model.weights.params import Params
-from ...sched import Buckets
-from ..common.options import MAX_DRAFTS, SpeculativeConfig
-from .drafters.drafter import CacheMaker, Drafter
+from ....model.backend import Backend
+from ....model.base.errors import OptionError
+from ....model.cache import Cache, make_cache
+from ....model.weights.params import Params
+from ....sched import Buckets
+from ...common.engine_options import MAX_DRAFTS, SpeculativeConfig
+from .drafter import CacheMaker, Drafter
 
 _USUAL_CEILING = 7  # with the token before them, the 8 rows that a GPU's smallest product has anyway
 _CHEAP_ROWS = 256  # beyond so many in a step, no device checks drafts for less than it would decode them

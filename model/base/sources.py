@@ -4,6 +4,6 @@ import hashlib
 from pathlib import Path
 
 _FOLDERS = "model", "checkpoints", "engine"
-_FILES = sorted(path for folder in _FOLDERS for path in (Path(__file__).parents[1] / folder).rglob("*.py"))
+_FILES = sorted(path for folder in _FOLDERS for path in (Path(__file__).parents[2] / folder).rglob("*.py"))
 # Taken on import, as the files may be edited while this process goes on with the old code.
 SOURCES = hashlib.sha256(repr([path.read_bytes() for path in _FILES]).encode()).hexdigest()

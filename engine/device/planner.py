@@ -10,20 +10,20 @@ import jax
 import jax.numpy as jnp
 
 from ...model.backend import Backend
+from ...model.base.errors import CheckpointError, NotEnoughMemoryError, OptionError
 from ...model.cache import Cache
 from ...model.config import ExpertsConfig, ModelConfig
-from ...model.errors import CheckpointError, NotEnoughMemoryError, OptionError
 from ...model.weights.adapters import make_adapters
 from ...model.weights.formats import Packing, WeightFormat, abstract_params, check_split
 from ...model.weights.params import Params, size_in_bytes
 from ...model.weights.specs import specs
 from ...sched import Limits
 from ...sched.windows import blocks_behind
-from ..common.options import MAX_LOGPROBS, USUAL_LORA_RANK, EngineOptions
+from ..common.engine_options import MAX_LOGPROBS, USUAL_LORA_RANK, EngineOptions
 from . import hardware
-from .drafters.draft_model import DraftModel
-from .drafting import Drafting, new_cache
 from .hardware import Memory
+from .speculation.draft_model import DraftModel
+from .speculation.lengths import Drafting, new_cache
 
 log = logging.getLogger("headrace")
 

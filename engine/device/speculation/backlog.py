@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...sched import Plan, Row, Sequence
-from .drafters.draft_model import MOST_LAG, DraftModel
+from ....sched import Plan, Row, Sequence
+from .draft_model import MOST_LAG, DraftModel
 
 
 class Backlog:

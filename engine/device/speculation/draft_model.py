@@ -16,7 +16,7 @@ from ....model.cache import NO_SLOT, Batch, Cache, write
 from ....model.config import ModelConfig
 from ....model.context import live_rows
 from ....model.weights.params import Params
-from ...common.options import MAX_DRAFTS
+from ...common.engine_options import MAX_DRAFTS
 from ..sampler import SamplerState
 from .drafter import CacheMaker, Drafter, Models, Rows, only
 

@@ -17,9 +17,9 @@ from ...checkpoints.adapters import Adapter
 from ...checkpoints.checkpoint import Checkpoint, open_checkpoint, reference_shape
 from ...checkpoints.files import ADAPTER_CONFIG, Hub, Source, locate, read_text
 from ...checkpoints.pooling import Embedder, Pooling, read_embedder
+from ...model.base.errors import CheckpointError, ContextLengthError, OptionError, RequestError, brief
 from ...model.config.families import REFERENCE_MODEL
-from ...model.errors import CheckpointError, ContextLengthError, OptionError, RequestError, brief
-from ..common.options import MAX_STOPS, RELEASES, EngineOptions, SamplingParams
+from ..common.engine_options import MAX_STOPS, RELEASES, EngineOptions, SamplingParams
 from ..common.steering import Steering, check_steering, prefix_salt
 from ..text.bad_words import BadWords
 from ..text.grammar import Grammar, Grammars

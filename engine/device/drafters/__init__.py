@@ -1,1 +1,0 @@
-"""The ways of drafting tokens, on the device. `drafter.py` has what they share."""
