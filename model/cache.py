@@ -40,7 +40,7 @@ class RecurrentState(struct.PyTreeNode):
         vars(self).update({"conv_state" if name == "window" else name: value for name, value in fields.items()})
 
 
-class Cache(struct.PyTreeNode):
+class PagedCache(struct.PyTreeNode):
     # An attention layer has KV pages: [pages, block, 2, KV heads, head dim], keys before values. One that reads
     # another's has None.
     layers: tuple[jax.Array | RecurrentState | None, ...]
@@ -64,16 +64,16 @@ class Cache(struct.PyTreeNode):
         held = (pool.records for pool in self.layers if isinstance(pool, RecurrentState))
         return next((records.decays.shape[1] for records in held if records), 0)
 
-    def without_last(self, slots: jax.Array, counts: jax.Array) -> "Cache":
+    def without_last(self, slots: jax.Array, counts: jax.Array) -> "PagedCache":
         """Takes back so many of each slot's latest tokens. Their keys and values will simply be overwritten."""
         if self.pending is None:
             return self
         return self.replace(pending=write(self.pending, slots, self.pending[slots] - counts))
 
-    def with_pages(self, slots: jax.Array, positions: jax.Array, pages: jax.Array) -> "Cache":
+    def with_pages(self, slots: jax.Array, positions: jax.Array, pages: jax.Array) -> "PagedCache":
         return self.replace(page_table=write(self.page_table, (slots, positions // self.block_size), pages))
 
-    def with_window_pages(self, slots: jax.Array, positions: jax.Array, pages: jax.Array) -> "Cache":
+    def with_window_pages(self, slots: jax.Array, positions: jax.Array, pages: jax.Array) -> "PagedCache":
         if self.window_table is None:
             return self
         return self.replace(window_table=write(self.window_table, (slots, positions // self.block_size), pages))
@@ -88,7 +88,7 @@ class Cache(struct.PyTreeNode):
     def pages_of(self, slots: jax.Array, positions: jax.Array) -> jax.Array:
         return read(self.page_table, (slots, positions // self.block_size), jnp.int32)
 
-    def with_tokens(self, slots: jax.Array, positions: jax.Array, tokens: jax.Array) -> "Cache":
+    def with_tokens(self, slots: jax.Array, positions: jax.Array, tokens: jax.Array) -> "PagedCache":
         if self.tokens is None:
             return self
         pages = jnp.where(slots == NO_SLOT, -1, self.pages_of(slots, positions))
@@ -151,7 +151,7 @@ class Batch(struct.PyTreeNode):
     runs: Runs | None = None  # None if each decoding row is a sequence of its own. A batch with runs has no blocks
 
     @staticmethod
-    def of_runs(cache: Cache, slots: jax.Array, positions: jax.Array, lengths: jax.Array, width: int) -> "Batch":
+    def of_runs(cache: PagedCache, slots: jax.Array, positions: jax.Array, lengths: jax.Array, width: int) -> "Batch":
         """For each slot, so many of the cache's own `tokens` from a position on."""
         lengths = jnp.where(slots == NO_SLOT, 0, lengths)
         ends = jnp.cumsum(lengths)
@@ -185,7 +185,7 @@ def make_cache(
     records: int = 0,
     window_pages: int | None = None,
     allocate: Callable[[tuple[int, ...], DTypeLike], jax.Array] = jnp.zeros,
-) -> Cache:
+) -> PagedCache:
     """With `window_pages`, sliding layers have so many pages, and a table of their own.
 
     `allocate` makes the pools. They may hold anything, as no step uses a value that none has written.
@@ -209,7 +209,7 @@ def make_cache(
     pending = jnp.zeros(slots, jnp.int32) if records and "deltanet" in config.mixers else None
     window_table = None if window_pages is None else jnp.zeros_like(table)
     pools = tuple(map(pool, config.layers))
-    return Cache(pools, table, block_size, pending, window_table=window_table, max_len=max_len)
+    return PagedCache(pools, table, block_size, pending, window_table=window_table, max_len=max_len)
 
 
 def read(pool: jax.Array, index: Any, dtype: Any) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from .backend import Backend, total
-from .cache import FOLD, NO_SLOT, Batch, Cache, RecurrentState, Replay, write
+from .cache import FOLD, NO_SLOT, Batch, PagedCache, RecurrentState, Replay, write
 from .config import LayerConfig, ModelConfig
 from .context import Context
 from .layers.attention import attention
@@ -37,8 +37,13 @@ class Probe(struct.PyTreeNode):
 
 
 def step(
-    params: Params, cache: Cache, batch: Batch, backend: Backend, probe: Probe | None = None, x: jax.Array | None = None
-) -> tuple[Cache, jax.Array, list[jax.Array]]:
+    params: Params,
+    cache: PagedCache,
+    batch: Batch,
+    backend: Backend,
+    probe: Probe | None = None,
+    x: jax.Array | None = None,
+) -> tuple[PagedCache, jax.Array, list[jax.Array]]:
     """Runs decoding rows, and the prompt tokens of `batch.blocks` beside them.
 
     x, if given, begins the residual stream in place of the tokens' embeddings.
@@ -88,7 +93,7 @@ def _layer_inputs(params: Params, tokens: jax.Array, x: jax.Array, backend: Back
     return layer_inputs(params.layer_inputs, tokens, x, params.config, backend)
 
 
-def plan_records(cache: Cache, batch: Batch, backend: Backend) -> tuple[Cache, Replay | None]:
+def plan_records(cache: PagedCache, batch: Batch, backend: Backend) -> tuple[PagedCache, Replay | None]:
     """Also counts the records that the step will leave. A prompt leaves none, whatever its slot held before."""
     if cache.pending is None:
         return cache, None

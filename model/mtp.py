@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from . import decoder
 from .backend import Backend
-from .cache import Batch, Cache
+from .cache import Batch, PagedCache
 from .context import live_rows
 from .layers.inputs import embed
 from .layers.linear import matmul
@@ -24,8 +24,8 @@ def as_model(head: DraftHead, params: Params) -> Params:
 
 @jax.named_scope("mtp")
 def step(
-    head: DraftHead, params: Params, cache: Cache, batch: Batch, hidden: jax.Array, backend: Backend
-) -> tuple[Cache, jax.Array]:
+    head: DraftHead, params: Params, cache: PagedCache, batch: Batch, hidden: jax.Array, backend: Backend
+) -> tuple[PagedCache, jax.Array]:
     """hidden: [rows, hidden], the states at the batch's positions. The batch's tokens are those that follow them.
 
     Returns the head's cache and its final states.

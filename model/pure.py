@@ -19,7 +19,7 @@ _LOGITS_AT_ONCE = 1 << 24  # in `token_logprobs`
 class Cache(struct.PyTreeNode):
     """Room for a fixed number of sequences. Only `lengths` and `max_len` are public."""
 
-    pools: paged.Cache
+    pools: paged.PagedCache
     lengths: jax.Array  # int32 [sequences]: the tokens that each has so far
     max_len: int = struct.field(pytree_node=False)
 

@@ -35,7 +35,7 @@ class _Pool:
         return self.empty.pop()
 
 
-class Pages(_Pool):
+class PagePool(_Pool):
     """Each page is empty, held by one or more sequences, or idle: held by none, with contents that may be of use."""
 
     def __init__(self, count: int, most_kept: int | None = None) -> None:
@@ -86,7 +86,7 @@ class Pages(_Pool):
             remembered.clear()
 
 
-class Slots(_Pool):
+class SlotPool(_Pool):
     """Each slot is empty, a sequence's, or a snapshot: the recurrent state at the end of a block."""
 
     def __init__(self, count: int, most_kept: int | None = None) -> None:

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from .plan import Limits, Plan, Row, Sequence
-from .pools import Pages, Slots, extend_keys
+from .pools import PagePool, SlotPool, extend_keys
 from .windows import NoWindow, Window
 
 # While a request waits for memory, later ones that need less may be admitted first. After this many have, no more are.
@@ -86,9 +86,9 @@ class Scheduler:
 
     def _start_empty(self) -> None:
         limits = self.limits
-        self.pages = Pages(limits.pages, limits.kept_pages)
+        self.pages = PagePool(limits.pages, limits.kept_pages)
         self.window = Window(limits) if limits.window else NoWindow()
-        self.slots = Slots(limits.all_slots, limits.kept_snapshots)
+        self.slots = SlotPool(limits.all_slots, limits.kept_snapshots)
         self.calls_in_flight = 0
 
     def forget_prefixes(self) -> None:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Container
 
 from .plan import Limits, Row, Sequence
-from .pools import Pages
+from .pools import PagePool
 
 
 def blocks_behind(window: int, block_size: int) -> int:
@@ -19,7 +19,7 @@ def blocks_behind(window: int, block_size: int) -> int:
 class NoWindow:
     """For a model that has no such pages. It shows what the scheduler asks of `Window`."""
 
-    pages = Pages(0)
+    pages = PagePool(0)
 
     def slide(self, sequence: Sequence) -> None:
         """Gives back the pages that no later call can read."""
@@ -55,7 +55,7 @@ class NoWindow:
 class Window(NoWindow):
     def __init__(self, limits: Limits) -> None:
         assert limits.window is not None
-        self.pages = Pages(limits.window_pages, limits.kept_pages)
+        self.pages = PagePool(limits.window_pages, limits.kept_pages)
         self._block_size = limits.block_size
         self._behind = blocks_behind(limits.window, limits.block_size)
 

@@ -5,7 +5,7 @@ import datetime
 from absl import flags as absl_flags
 
 from ..engine.device import cache_folder
-from ..engine.device.cache_folder import KERNELS, PARTIAL, PROGRAMS, WEIGHTS, Entry
+from ..engine.device.cache_folder import KERNELS, PARTIAL, PROGRAMS, WEIGHTS, CachedFile
 from ..engine.device.planner import human
 from . import flags
 
@@ -33,10 +33,10 @@ def run(values: flags.Values) -> int:
     return 0
 
 
-def _size(entries: list[Entry]) -> str:
+def _size(entries: list[CachedFile]) -> str:
     return human(sum(entry.size for entry in entries))
 
 
-def _print_row(entries: list[Entry], name: str) -> None:
+def _print_row(entries: list[CachedFile], name: str) -> None:
     used = datetime.datetime.fromtimestamp(entries[-1].used).astimezone()
     print(f"{_size(entries):>10}  last used {used:%Y-%m-%d %H:%M}  {name}")

@@ -26,7 +26,7 @@ from .job import Job
 from .lines import Interpreter, Line
 from .options import BatchOptions, ClusterOptions
 from .predictor import Replica
-from .store import Stream
+from .store import Output
 
 log = logging.getLogger("headrace")
 
@@ -99,7 +99,7 @@ class RayJob(Job):
         super().__init__(frontend, input, params, options)
         self._cluster = cluster
 
-    def _work(self, lines: Iterator[Line], store: Stream, engine: Engine | None) -> None:
+    def _work(self, lines: Iterator[Line], store: Output, engine: Engine | None) -> None:
         start = time.perf_counter()
         summary = self.summary
         begun = False
@@ -148,7 +148,7 @@ class RayJob(Job):
         )
         return {"compute": pool, "num_gpus": each, "num_cpus": min(resources.get("CPU", 0) // replicas, 1)}
 
-    def _recipe(self, store: Stream) -> _Recipe:
+    def _recipe(self, store: Output) -> _Recipe:
         frontend = self._frontend
         defaults = self._params.clone(seed=None).model_dump(exclude_unset=True)
         engine = frontend.options.settings() | dict.fromkeys(self._turned_off(store), False)

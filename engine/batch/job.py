@@ -20,7 +20,7 @@ from ..core.engine import Engine
 from ..core.inbox import Inbox
 from ..core.preparer import Frontend
 from ..device.planner import context_limit
-from ..inputs.memory import Rows
+from ..inputs.memory import MemoryReader
 from ..inputs.reader import Reader
 from ..llm import LLM, engine_of
 from .feed import Feed
@@ -28,7 +28,7 @@ from .identity import FILE_OPTIONS, is_legacy, job_identity, weights_of
 from .ids import Id, Ids
 from .lines import Finished, Interpreter, Line, digest, sequences_of
 from .options import BatchOptions
-from .store import InMemory, Store, Stream, is_stream
+from .store import InMemory, Output, Store, is_stream
 from .template import warn_of_typed_escapes
 
 log = logging.getLogger("headrace")
@@ -113,7 +113,7 @@ class Job:
         seed = secrets.randbits(64) if self._params.seed in (None, -1) else self._params.seed
         self._seed = seed or 0
         self._interpreter = Interpreter(frontend, self._params.clone(seed=None), options, self._seed)
-        self._rows = None if isinstance(input, str | os.PathLike) else Rows(input, self._interpreter.reading)
+        self._rows = None if isinstance(input, str | os.PathLike) else MemoryReader(input, self._interpreter.reading)
         self._reader = self._new_reader()
         self._rereadable = self._rows is not None or (os.path.isfile(self._input) and self._input != "-")
         self._aborted = False
@@ -122,7 +122,7 @@ class Job:
         self.summary = BatchSummary()
         self._check_defaults()
 
-    def _new_reader(self) -> Reader | Rows:
+    def _new_reader(self) -> Reader | MemoryReader:
         options = self._options
         if self._rows is not None:
             for name in (name for name in FILE_OPTIONS if getattr(options, name) is not None):
@@ -197,7 +197,7 @@ class Job:
             raise BatchError(f"can't write {output}: {error.strerror}{kept}") from None
         return self.summary
 
-    def _work(self, lines: Iterator[Line], store: Stream, engine: Engine | None) -> None:
+    def _work(self, lines: Iterator[Line], store: Output, engine: Engine | None) -> None:
         engine = engine or Engine(self._frontend)
         self._check_unchanged(engine.tensors and engine.tensors.stamp)
         with engine.without(self._turned_off(store)):
@@ -219,7 +219,7 @@ class Job:
         if self._stamp and loaded != self._stamp:
             raise BatchError("the model's files changed while the job was starting; start it again")
 
-    def _check_rounding(self, store: Stream) -> None:
+    def _check_rounding(self, store: Output) -> None:
         if store.rounding is None:
             return
         for name in _ROUNDING:
@@ -231,7 +231,7 @@ class Job:
                 )
 
     @staticmethod
-    def _turned_off(store: Stream) -> list[str]:
+    def _turned_off(store: Output) -> list[str]:
         """A job that resumes rounds nothing that it didn't round when it began."""
         return [] if store.rounding is None else [name for name in _ROUNDING if not store.rounding.get(name)]
 
@@ -241,7 +241,7 @@ class Job:
         by_default = options.dtype != "float32" and bool(options.quantization or self._frontend.checkpoint.scheme)
         return dict.fromkeys(_ROUNDING, by_default) | options.model_dump(include=set(_ROUNDING), exclude_none=True)
 
-    def _open(self, output: str | None, engine: Engine | None) -> Stream:
+    def _open(self, output: str | None, engine: Engine | None) -> Output:
         options = self._options
         if output is None:
             if options.retry_failed:
@@ -253,7 +253,7 @@ class Job:
         if is_stream(output):
             if options.ordered or options.retry_failed:
                 raise BatchError(f"ordered and retry_failed rewrite the output, so it must be a file, not {output}")
-            return Stream(output)
+            return Output(output)
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(0) if self._input == "-" else os.stat(self._input), os.stat(output)):
                 raise BatchError(f"{output} is the input too; choose another output")
@@ -264,7 +264,7 @@ class Job:
         identity = job_identity(self._frontend, self._params, options, engine, output)
         return Store(output, identity, overwrite=options.overwrite, retry_failed=options.retry_failed)
 
-    def _unfinished(self, store: Stream) -> Iterator[Line]:
+    def _unfinished(self, store: Output) -> Iterator[Line]:
         """Yields nothing before every finished line is found unchanged. It takes one pass, so stdin resumes too."""
         held = []
         lines = self._lines()
@@ -291,7 +291,7 @@ class Job:
                 line.id = None
             yield line
 
-    def _generate(self, engine: Engine, lines: Iterator[Line], store: Stream, swaps: int) -> None:
+    def _generate(self, engine: Engine, lines: Iterator[Line], store: Output, swaps: int) -> None:
         start = time.perf_counter()
         speed = engine.speedometer()
         with (
@@ -348,7 +348,7 @@ class Job:
         count = self._new_reader().count() if self._rereadable and log.isEnabledFor(logging.INFO) else None
         return count and len(range(self._options.shard_index, count, self._options.num_shards))
 
-    def _write(self, done: list[Finished], store: Stream) -> None:
+    def _write(self, done: list[Finished], store: Output) -> None:
         if not done:
             return
         summary = self.summary

@@ -17,7 +17,7 @@ from ..core.preparer import Frontend, Prepared
 from ..core.prompts import Prompt
 from ..inputs.json import parse
 from ..inputs.reader import TABLES, TABLES_OF_TEXT
-from ..inputs.streams import Record
+from ..inputs.streams import InputRecord
 from ..inputs.table import Reading, fold
 from ..openai import requests, routes
 from ..openai.responses import Replier, error_code, usage
@@ -39,7 +39,7 @@ _RESULT_KEYS = frozenset(
 )
 
 
-def digest(record: Record) -> str:
+def digest(record: InputRecord) -> str:
     """Of a record's content, not its bytes, so that saving the input in another way changes nothing."""
     content = json.dumps([record.default_id, record.fields, record.error is None], sort_keys=True)
     return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
@@ -51,7 +51,7 @@ def sequences_of(requests: Sequence[Prepared]) -> int:
 
 @dataclass
 class Line:
-    record: Record
+    record: InputRecord
     is_openai: bool
     id: str | int | None = None
     carried: dict[str, Any] = field(default_factory=dict)
@@ -96,7 +96,7 @@ class Interpreter:
         """As against requests: whether a record is the user's own, whose columns may have any names."""
         return not self._legacy and (self._builds_prompt or input_format in TABLES)
 
-    def _is_openai(self, record: Record) -> bool:
+    def _is_openai(self, record: InputRecord) -> bool:
         """A table of web pages or mails has a `body` too, and may have a `url` or a `custom_id`."""
         fields = record.fields
         is_request = isinstance(fields.get("body"), Mapping) and "url" in fields
@@ -104,7 +104,7 @@ class Interpreter:
             return is_request and "custom_id" in fields
         return is_request or ("body" in fields and "custom_id" in fields)
 
-    def stated_id(self, record: Record) -> tuple[str | None, Any]:
+    def stated_id(self, record: InputRecord) -> tuple[str | None, Any]:
         """The field with the record's id, and its value."""
         key = find_key(record.fields, self._id_column(record))
         name = None if key is None else record.fields[key]
@@ -112,10 +112,10 @@ class Interpreter:
             name = int(name)
         return key, name
 
-    def _id_column(self, record: Record) -> str:
+    def _id_column(self, record: InputRecord) -> str:
         return "custom_id" if self._is_openai(record) else self._options.id_column or "id"
 
-    def identify(self, record: Record, ids: Ids) -> Line:
+    def identify(self, record: InputRecord, ids: Ids) -> Line:
         """Sees every record in order, finished or not and in any shard, so that a repeated id is always noticed."""
         if not record.error:
             self._openai_file = self._is_openai(record)

@@ -19,7 +19,7 @@ from ..core.engine import Engine
 from ..core.preparer import Frontend
 from ..core.worker import News, Ticket, Worker
 from ..inputs.memory import as_json
-from ..inputs.streams import Record
+from ..inputs.streams import InputRecord
 from .lines import Finished, Interpreter, Line, renamed, sequences_of
 from .options import BatchOptions
 
@@ -116,7 +116,7 @@ class BatchPredictor:
             name = fields[id_column] if self._seeded else uuid.uuid4().hex  # it only picks the random stream
             name = int(name) if isinstance(name, float) and name.is_integer() else name
             error = f"its {id_column} is missing, and a seeded row needs one" if name in (None, "") else None
-            lines.append(Line(Record(number, number, fields), False, name, dict(fields), error=error))
+            lines.append(Line(InputRecord(number, number, fields), False, name, dict(fields), error=error))
         done = self._replica.run(lines, "dataframe")
         results = [{} if line.error else each.result for line, each in zip(lines, done, strict=True)]
         added = {}

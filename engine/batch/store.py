@@ -50,7 +50,7 @@ class _Entry(NamedTuple):
     numbered: int | None  # its id, if that is a number
 
 
-class Stream:
+class Output:
     """An output that can't be read back, such as stdout, and so can't be resumed."""
 
     def __init__(self, path: str) -> None:
@@ -88,7 +88,7 @@ class Stream:
         os.close(self._descriptor)
 
 
-class InMemory(Stream):
+class InMemory(Output):
     """Keeps the results in a list."""
 
     def __init__(self, results: list[dict[str, Any]]) -> None:
@@ -102,7 +102,7 @@ class InMemory(Stream):
         self._results.sort(key=lambda result: result["line"])
 
 
-class Store(Stream):
+class Store(Output):
     """Locks the output and reads it. Nothing on disk changes before `begin`.
 
     `finished` has the input's digest for each line that has a result, and `failed` counts those that are errors.

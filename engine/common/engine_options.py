@@ -54,7 +54,7 @@ def _not_zero(value: int | None) -> int | None:
     return value
 
 
-Truncation = Annotated[Int | None, Field(ge=-1), pydantic.AfterValidator(_not_zero)]
+TruncatedLength = Annotated[Int | None, Field(ge=-1), pydantic.AfterValidator(_not_zero)]
 
 
 with warnings.catch_warnings():
@@ -119,7 +119,7 @@ class SamplingParams(Options):
     bad_words: list[Annotated[str, Field(pattern=r"\S", max_length=MAX_STOP_LENGTH, strict=True)]] = Field(
         default=[], max_length=MAX_BAD_WORDS, fail_fast=True, description="Words whose tokens the output may not have."
     )
-    truncate_prompt_tokens: Truncation = Field(
+    truncate_prompt_tokens: TruncatedLength = Field(
         default=None, description="Keep only the prompt's last so many tokens. -1: all that leave room for one more."
     )
     seed: Int | None = Field(
@@ -202,7 +202,7 @@ class PoolingParams(Options):
     use_activation: bool | None = None  # vLLM's newer name for that
     dimensions: Int | None = Field(default=None, ge=1)  # keep the first so many
     prompt_name: str | None = None  # among the checkpoint's prompts. "" is none
-    truncate_prompt_tokens: Truncation = None  # keep the first so many tokens
+    truncate_prompt_tokens: TruncatedLength = None  # keep the first so many tokens
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -8,7 +8,7 @@ import numpy as np
 from ... import sched
 from ..common.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from ..device.programs import Scored
-from ..device.sampler import NOT_FINITE, SampledTokens, Settings, logprobs_code, token_counts
+from ..device.sampler import NOT_FINITE, SampledTokens, SamplerSettings, logprobs_code, token_counts
 from ..text.detokenizer import Detokenizer
 from ..text.guide import Guide, Phase, as_bits
 from ..text.tokenizer import THINK_TAGS
@@ -139,7 +139,7 @@ class Completion(sched.Sequence):
 
     # What a call needs
 
-    def sampler_inputs(self) -> tuple[Settings, np.ndarray | None, np.ndarray | None]:
+    def sampler_inputs(self) -> tuple[SamplerSettings, np.ndarray | None, np.ndarray | None]:
         """The settings, token counts and bias that its slot starts with, on admission and after a preemption."""
         settings = self._settings()
         seen = None
@@ -149,13 +149,13 @@ class Completion(sched.Sequence):
         bias = self._bias() if settings.biased else None
         return settings, seen, bias
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> SamplerSettings:
         params = self.params
         # Hashed, so that seeds 1 and 2 share no stream among their completions.
         key = hashlib.blake2b(f"{self.request.seed} {self.index}".encode(), digest_size=8).digest()
         # One candidate is greedy sampling, unless the logprobs are to show the temperature.
         only_the_best = params.top_k == 1 and params.logprobs_mode == "raw_logprobs"
-        return Settings(
+        return SamplerSettings(
             temperature=0 if only_the_best else self._temperature(),
             top_p=max(params.top_p, 1e-30),  # still above 0 in float32
             min_p=params.min_p,

@@ -23,12 +23,12 @@ _UNIMPLEMENTED |= dict.fromkeys(
 )
 
 
-class Defaults(NamedTuple):
+class SamplingDefaults(NamedTuple):
     params: SamplingParams
     unimplemented: str | None = None  # a setting that they lack, so that only a caller's own may be used
 
 
-def read_defaults(checkpoint: Checkpoint, options: EngineOptions, legacy: bool) -> Defaults:
+def read_defaults(checkpoint: Checkpoint, options: EngineOptions, legacy: bool) -> SamplingDefaults:
     """Older saves have them in config.json. Raises `OptionError` for a value that is out of range."""
     has_file = checkpoint.source is not None and checkpoint.source.has("generation_config.json")
     generation = checkpoint.generation if has_file or legacy else checkpoint.settings
@@ -40,7 +40,7 @@ def read_defaults(checkpoint: Checkpoint, options: EngineOptions, legacy: bool) 
         settings |= _translated(generation, checkpoint.config.vocab_size)
         unimplemented = next((f"{key}={brief(generation[key])}" for key in _unimplemented(generation)), None)
     settings |= generation_settings(options.override_generation_config or {})
-    return Defaults(SamplingParams(**settings), unimplemented)
+    return SamplingDefaults(SamplingParams(**settings), unimplemented)
 
 
 def _translated(generation: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:

@@ -20,7 +20,7 @@ KERNELS = "kernels"
 PARTIAL = ".partial"  # ends the name of a file of weights while its writer holds a lock on it
 
 
-class Entry(NamedTuple):
+class CachedFile(NamedTuple):
     kind: str
     path: Path
     size: int
@@ -39,13 +39,13 @@ def limit() -> int:
     return round(float(text) * 1e9)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CachedFile]:
     """From the least recently used."""
     found = [entry for kind in (WEIGHTS, PROGRAMS, KERNELS) for entry in _entries_of(kind)]
     return sorted(found, key=lambda entry: entry.used)
 
 
-def _entries_of(kind: str) -> Iterator[Entry]:
+def _entries_of(kind: str) -> Iterator[CachedFile]:
     for folder, _, names in os.walk(location() / kind):
         for name in names:
             if kind == KERNELS and not name.startswith("headrace_"):  # a verdict
@@ -53,7 +53,7 @@ def _entries_of(kind: str) -> Iterator[Entry]:
             path = Path(folder, name)
             with contextlib.suppress(OSError):  # another process has removed it
                 status = path.lstat()
-                yield Entry(kind, path, status.st_size, max(status.st_atime, status.st_mtime))
+                yield CachedFile(kind, path, status.st_size, max(status.st_atime, status.st_mtime))
 
 
 def trim(room: int = 0) -> None:
@@ -68,7 +68,7 @@ def trim(room: int = 0) -> None:
             excess -= entry.size
 
 
-def remove(entry: Entry) -> bool:
+def remove(entry: CachedFile) -> bool:
     """False for a file that is being written."""
     with contextlib.suppress(FileNotFoundError):
         if entry.path.suffix == PARTIAL:
@@ -79,7 +79,7 @@ def remove(entry: Entry) -> bool:
     return True
 
 
-def _removed(entry: Entry) -> bool:
+def _removed(entry: CachedFile) -> bool:
     try:
         return remove(entry)
     except OSError:  # a folder that can't be written can't grow either

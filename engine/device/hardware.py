@@ -32,17 +32,17 @@ _JAX_FRACTION = 0.75  # of a GPU, which JAX takes at start unless one of those v
 
 
 @dataclass(frozen=True)
-class Defaults:
+class DeviceDefaults:
     decode_steps: int  # in one call
     max_num_seqs: int
     max_num_batched_tokens: int
 
 
-GPU_DEFAULTS = Defaults(decode_steps=8, max_num_seqs=256, max_num_batched_tokens=8192)
-CPU_DEFAULTS = Defaults(decode_steps=4, max_num_seqs=64, max_num_batched_tokens=512)
+GPU_DEFAULTS = DeviceDefaults(decode_steps=8, max_num_seqs=256, max_num_batched_tokens=8192)
+CPU_DEFAULTS = DeviceDefaults(decode_steps=4, max_num_seqs=64, max_num_batched_tokens=512)
 
 
-def defaults(gpu: bool) -> Defaults:
+def defaults(gpu: bool) -> DeviceDefaults:
     return GPU_DEFAULTS if gpu else CPU_DEFAULTS
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...model.backend import Backend
-from ...model.cache import Cache
+from ...model.cache import PagedCache
 from ...model.weights import adapters
 from ...model.weights.params import Params
 from ...sched import Buckets, Limits, Plan
@@ -142,7 +142,7 @@ class Lowering:
         tokens = len(plan.decodes) + sum(row.count for row in plan.chunks)
         return Shape("prefill", self.token_buckets.fit(tokens), probe)
 
-    def new_cache(self) -> Cache:
+    def new_cache(self) -> PagedCache:
         """One device's."""
         limits = self.limits
         cache = new_cache(
@@ -186,7 +186,7 @@ class Lowering:
         return program_cache.place("compiled", facts, device)
 
     @functools.cached_property
-    def _memory_shapes(self) -> tuple[Cache, sampler.SamplerState]:
+    def _memory_shapes(self) -> tuple[PagedCache, sampler.SamplerState]:
         allowed = np.ones(self.vocab_size, bool)
         state = jax.eval_shape(lambda: sampler.make_state(self.limits.all_slots, allowed, self.most_logprobs))
         return jax.eval_shape(self.new_cache), state

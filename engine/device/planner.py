@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ...model.backend import Backend
 from ...model.base.errors import CheckpointError, NotEnoughMemoryError, OptionError
-from ...model.cache import Cache
+from ...model.cache import PagedCache
 from ...model.config import ExpertsConfig, ModelConfig
 from ...model.weights.adapters import make_adapters
 from ...model.weights.formats import Packing, WeightFormat, abstract_params, check_split
@@ -412,7 +412,7 @@ class Planner:
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
 
-    def _cache(self, pages: int, slots: int, plain: bool = False, window_pages: int = 0) -> Cache:
+    def _cache(self, pages: int, slots: int, plain: bool = False, window_pages: int = 0) -> PagedCache:
         """The shapes of one with so many. A `plain` one has no records, and nothing of a drafter's."""
         drafter = self._drafting.drafter if self._drafting and not plain else None
         most_drafts = max(self._most_drafts.values()) if drafter else 0

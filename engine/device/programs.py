@@ -13,7 +13,7 @@ from jax import lax
 
 from ...model import decoder
 from ...model.backend import Backend
-from ...model.cache import NO_SLOT, Batch, Blocks, Cache, read, write
+from ...model.cache import NO_SLOT, Batch, Blocks, PagedCache, read, write
 from ...model.context import live_rows
 from ...model.decoder import Probe
 from ...model.weights.params import Params
@@ -95,7 +95,7 @@ def unpack_prefill(fields: jax.Array) -> tuple[Batch, jax.Array, jax.Array]:
 def prefill(
     params: Params,
     draft: Any,
-    cache: Cache,
+    cache: PagedCache,
     state: SamplerState,
     fields: jax.Array,
     probe: Probe | None,
@@ -103,7 +103,7 @@ def prefill(
     backend: Backend,
     drafter: Drafter | None,
     most_rows: int,
-) -> tuple[Cache, jax.Array, list[jax.Array]]:
+) -> tuple[PagedCache, jax.Array, list[jax.Array]]:
     """Returns the final states, padded to `most_rows` so that one `sample` and one `score` serve every bucket."""
     batch, nexts, window_pages = unpack_prefill(fields)
     cache = cache.with_pages(batch.slots, batch.positions, batch.pages)
@@ -202,7 +202,7 @@ def pack_decode(rows: list[Row], size: int) -> np.ndarray:
     return _columns(columns, DECODE_FIELDS, size)
 
 
-def begin_decode(cache: Cache, state: SamplerState, fields: jax.Array) -> tuple[Cache, jax.Array]:
+def begin_decode(cache: PagedCache, state: SamplerState, fields: jax.Array) -> tuple[PagedCache, jax.Array]:
     """Notes the pages that the host has planned for. Returns the rows' true positions, which may be earlier."""
     slots, starts, counts = fields[:3]
     pages, window_pages = jnp.split(fields[3:DECODE_FIELDS], 2)
@@ -214,7 +214,7 @@ def begin_decode(cache: Cache, state: SamplerState, fields: jax.Array) -> tuple[
 def decode(
     params: Params,
     draft: Any,
-    cache: Cache,
+    cache: PagedCache,
     state: SamplerState,
     fields: jax.Array,
     banned: jax.Array,
@@ -223,11 +223,11 @@ def decode(
     backend: Backend,
     drafter: Drafter | None,
     most_steps: int,
-) -> tuple[Cache, SamplerState, tuple[SampledTokens, list[jax.Array]]]:
+) -> tuple[PagedCache, SamplerState, tuple[SampledTokens, list[jax.Array]]]:
     """Runs each row for its number of steps, or until it stops. The results lead with [most_steps, rows]."""
     slots, _, steps = fields[:3]
     cache, starts = begin_decode(cache, state, fields)
-    Carry = tuple[Cache, SamplerState, Any]
+    Carry = tuple[PagedCache, SamplerState, Any]
 
     def live(step: jax.Array, state: SamplerState) -> jax.Array:
         return jnp.where(step < steps, state.live(slots), NO_SLOT)
@@ -263,12 +263,12 @@ def decode(
     return backend.repeat(advance, any_live, start, most_steps)
 
 
-def slot_tables(cache: Cache) -> tuple[Any, Any, Any]:
+def slot_tables(cache: PagedCache) -> tuple[Any, Any, Any]:
     """The cache's arrays that `admit` writes a row of. An engine may lack the last two."""
     return cache.page_table, cache.window_table, cache.adapters.places if cache.adapters else None
 
 
-def with_slot_tables(cache: Cache, tables: tuple[Any, Any, Any]) -> Cache:
+def with_slot_tables(cache: PagedCache, tables: tuple[Any, Any, Any]) -> PagedCache:
     page_table, window_table, places = tables
     adapters = cache.adapters.replace(places=places) if cache.adapters else None
     return cache.replace(page_table=page_table, window_table=window_table, adapters=adapters)

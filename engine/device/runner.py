@@ -8,7 +8,7 @@ import numpy as np
 
 from ...checkpoints.adapters import Adapter
 from ...model.backend import Backend
-from ...model.cache import Cache
+from ...model.cache import PagedCache
 from ...model.config import ModelConfig
 from ...model.decoder import Probe
 from ...model.weights.adapters import NO_ADAPTER, table_of
@@ -19,7 +19,7 @@ from .compiler import Compiler
 from .lowering import Lowering, Shape
 from .mesh import SAME
 from .programs import Scored
-from .sampler import SampledTokens, SamplerState, Settings
+from .sampler import SampledTokens, SamplerSettings, SamplerState
 from .speculation import speculate
 from .speculation.backlog import Backlog
 from .speculation.draft_model import DraftModel
@@ -61,7 +61,7 @@ class Runner:
         self.compiler = self._new_compiler()
         self._compiles_dropped = 0
         self._zeros: dict[tuple[Any, ...], jax.Array] = {}
-        self._memory: tuple[Cache, SamplerState] | None = None
+        self._memory: tuple[PagedCache, SamplerState] | None = None
         self._adapter_places: dict[bytes, int] = {}  # by digest, from the least recently admitted
         self._allocated()
 
@@ -90,7 +90,12 @@ class Runner:
         return place
 
     def admit(
-        self, row: Row, settings: Settings, seen: np.ndarray | None, bias: np.ndarray | None, place: int = NO_ADAPTER
+        self,
+        row: Row,
+        settings: SamplerSettings,
+        seen: np.ndarray | None,
+        bias: np.ndarray | None,
+        place: int = NO_ADAPTER,
     ) -> None:
         """Sets a slot up for the sequence that has just been given it."""
         cache, state = self._allocated()
@@ -268,7 +273,7 @@ class Runner:
         self._zeros = {}
         self._adapter_places = {}
 
-    def _allocated(self) -> tuple[Cache, SamplerState]:
+    def _allocated(self) -> tuple[PagedCache, SamplerState]:
         if self._memory is None:
             caches = []
             for device in self._devices:

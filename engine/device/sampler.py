@@ -27,11 +27,11 @@ _UNCHANGED, _PENALISED, _RESTRICTED = range(3)
 
 
 def logprobs_code(mode: LogprobsMode | None) -> int:
-    """For `Settings.logprobs`. It is 0 for a request that wants none."""
+    """For `SamplerSettings.logprobs`. It is 0 for a request that wants none."""
     return 0 if mode is None else 1 + LOGPROBS_MODES.index(mode)
 
 
-class Settings(NamedTuple):
+class SamplerSettings(NamedTuple):
     """A request's options: Python values on the host, and arrays with a leading axis of rows on the device.
 
     `pack` goes by the order of the fields: floats up to `top_k`, then integers up to `key`.
@@ -58,12 +58,12 @@ class Settings(NamedTuple):
         return np.concatenate([floats, integers])
 
     @staticmethod
-    def unpack(words: jax.Array) -> "Settings":
+    def unpack(words: jax.Array) -> "SamplerSettings":
         floats = lax.bitcast_convert_type(words[:, :_FLOATS], jnp.float32)
         key = lax.bitcast_convert_type(words[:, _SCALARS : _SCALARS + 2], jnp.uint32)
         integers = words[:, _FLOATS:_SCALARS]
         stop_ids = words[:, _SCALARS + 2 :]
-        return Settings._make([*floats.T, *integers.T, key, stop_ids])
+        return SamplerSettings._make([*floats.T, *integers.T, key, stop_ids])
 
     def penalised(self) -> Any:
         return (self.repetition_penalty != 1) | (self.presence_penalty != 0) | (self.frequency_penalty != 0)
@@ -75,8 +75,8 @@ class Settings(NamedTuple):
         return self.logprobs == logprobs_code(mode)
 
 
-_FLOATS = Settings._fields.index("top_k")
-_SCALARS = Settings._fields.index("key")
+_FLOATS = SamplerSettings._fields.index("top_k")
+_SCALARS = SamplerSettings._fields.index("key")
 SETTINGS_WORDS = _SCALARS + 2 + 2 * MAX_STOPS  # a request's stop ids, and as many of the model's
 
 
@@ -157,7 +157,7 @@ def sample(
     """
     slots = state.live(slots)
     live = slots != NO_SLOT
-    settings = Settings.unpack(read(state.settings, slots, jnp.int32))
+    settings = SamplerSettings.unpack(read(state.settings, slots, jnp.int32))
     sampled, finite = _pick(state, settings, logits, slots, positions, banned, backend, reports=True)
     token = sampled.token
     is_stop = (token[:, None] == settings.stop_ids).any(-1)
@@ -176,14 +176,14 @@ def guess(
     state: SamplerState, logits: jax.Array, slots: jax.Array, positions: jax.Array, backend: Backend
 ) -> jax.Array:
     """The tokens that `sample` would pick from a drafter's logits, with the same noise. It changes nothing."""
-    settings = Settings.unpack(read(state.settings, slots, jnp.int32))._replace(logprobs=0)
+    settings = SamplerSettings.unpack(read(state.settings, slots, jnp.int32))._replace(logprobs=0)
     banned = jnp.zeros((len(slots), -(-logits.shape[1] // 8)), jnp.uint8)
     return _pick(state, settings, logits, slots, positions, banned, backend, reports=False)[0].token
 
 
 def _pick(
     state: SamplerState,
-    settings: Settings,
+    settings: SamplerSettings,
     logits: jax.Array,
     slots: jax.Array,
     positions: jax.Array,
@@ -233,7 +233,7 @@ def _choose(
     scores: jax.Array,
     live: jax.Array,
     positions: jax.Array,
-    settings: Settings,
+    settings: SamplerSettings,
     backend: Backend,
     top: int,
 ) -> SampledTokens:
@@ -274,7 +274,7 @@ def _choose(
     return _stage(live & (settings.logprobs > 0), report, unreported) if top else unreported
 
 
-def _penalise(scores: jax.Array, seen: jax.Array, settings: Settings) -> jax.Array:
+def _penalise(scores: jax.Array, seen: jax.Array, settings: SamplerSettings) -> jax.Array:
     factor = jnp.where(seen > 0, settings.repetition_penalty[:, None], 1)
     scores = jnp.where(scores > 0, scores / factor, scores * factor)
     count = (seen >> 1).astype(jnp.float32)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...model.base.errors import BatchError, brief
-from .streams import MAX_LINE, Lines, Record
-from .table import HEADER_WITHIN, Reading, Row, Wanted, filled, has_columns, is_title, no_columns, records
+from .streams import MAX_LINE, InputRecord, Lines
+from .table import HEADER_WITHIN, Reading, TableRow, Wanted, filled, has_columns, is_title, no_columns, records
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -68,7 +68,7 @@ def heads_a_table(head: list[str], header: Header) -> bool:
     return 2 * widths.count(len(header.cells)) > len(widths)
 
 
-def read_delimited(lines: Lines, path: str, reading: Reading) -> Iterator[Record]:
+def read_delimited(lines: Lines, path: str, reading: Reading) -> Iterator[InputRecord]:
     wanted = reading.wanted
     quoting = reading.quoting
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + 2))
@@ -119,7 +119,7 @@ class _Rows:
         self._open_until = 0  # a quote that is open at the end of a line before this one is never closed
         self._writer_quotes = quoting is None and any(map(_DOUBLED_QUOTES.search, lines.peek(HEADER_WITHIN)))
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[TableRow]:
         while row := self._next():
             number, cells, error = row
             if not error and any(cells[self._width :]):
@@ -128,7 +128,7 @@ class _Rows:
                 )
             yield number, cells, error
 
-    def _next(self) -> Row | None:
+    def _next(self) -> TableRow | None:
         """A stray quote would swallow the rows after it. So when a row fails, all but its first line are read again."""
         lines = self._lines
         taken: list[tuple[int, str]] = []

@@ -10,8 +10,8 @@ from typing import Any
 
 from ...model.base.errors import BatchError, brief
 from . import number_formats
-from .streams import Record, seekable
-from .table import HEADER_WITHIN, Reading, Row, filled, has_columns, is_title, no_columns, records
+from .streams import InputRecord, seekable
+from .table import HEADER_WITHIN, Reading, TableRow, filled, has_columns, is_title, no_columns, records
 
 MAX_UNPACKED_BYTES = 1 << 30  # a workbook's texts are all held in memory
 MAX_PIPED_BYTES = 1 << 28
@@ -19,7 +19,7 @@ MAX_ROWS = 1 << 20  # Excel's own
 MAX_CELLS = 1 << 26  # with the empty ones before a row's last
 
 
-def read_excel(stream: Any, path: str, reading: Reading) -> Iterator[Record]:
+def read_excel(stream: Any, path: str, reading: Reading) -> Iterator[InputRecord]:
     with seekable(stream, path, MAX_PIPED_BYTES) as stream:
         try:
             with (
@@ -91,7 +91,7 @@ def _rows(sheet: Any, path: str) -> Iterator[Sequence[Any]]:
         yield cells
 
 
-def _checked_rows(sheet: Any, formulas: Any, path: str, reading: Reading) -> Iterator[Row]:
+def _checked_rows(sheet: Any, formulas: Any, path: str, reading: Reading) -> Iterator[TableRow]:
     """A program that writes a formula may not compute it, and then the cell only looks empty."""
     for number, (cells, written) in enumerate(zip(_rows(sheet, path), _rows(formulas, path), strict=True), start=1):
         error = None

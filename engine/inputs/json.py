@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...model.base.errors import BatchError, brief
-from .streams import MAX_LINE, TOO_LONG, Lines, Record
+from .streams import MAX_LINE, TOO_LONG, InputRecord, Lines
 from .table import Reading, has_columns
 
 MAX_DEPTH = 128
@@ -16,7 +16,7 @@ STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
 _TOKEN = re.compile(STRING + r'|["\[\]{},]')
 
 
-def read_json(lines: Lines, path: str, reading: Reading) -> Iterator[Record]:
+def read_json(lines: Lines, path: str, reading: Reading) -> Iterator[InputRecord]:
     """Data sets also come as one object, with the records in a list beside notes on them."""
     records = _records(lines, path)
     head = list(itertools.islice(records, 1))
@@ -42,13 +42,13 @@ def _lists_of_records(fields: dict[str, Any], reading: Reading) -> list[str]:
     return [key for key, value in fields.items() if isinstance(value, list) and any(map(is_record, value))]
 
 
-def _record(number: int, value: object) -> Record:
+def _record(number: int, value: object) -> InputRecord:
     if isinstance(value, dict):
-        return Record(number, number, value)
-    return Record(number, number, {}, f'it must be a JSON object like {{"prompt": "..."}}, not {brief(value)}')
+        return InputRecord(number, number, value)
+    return InputRecord(number, number, {}, f'it must be a JSON object like {{"prompt": "..."}}, not {brief(value)}')
 
 
-def _records(lines: Lines, path: str) -> Iterator[Record]:
+def _records(lines: Lines, path: str) -> Iterator[InputRecord]:
     head = lines.peek(1)
     if head and not head[0].rstrip().endswith("}"):  # only then is a second line needed, which a pipe may withhold
         head = lines.peek(2)
@@ -63,7 +63,7 @@ def _records(lines: Lines, path: str) -> Iterator[Record]:
                 raise ValueError(fault)
             record = _record(number, parse(text.strip()))
         except ValueError as error:
-            record = Record(number, number, {}, str(error))
+            record = InputRecord(number, number, {}, str(error))
         yield record
 
 

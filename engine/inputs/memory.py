@@ -6,13 +6,13 @@ from typing import Any
 
 from ...model.base.errors import BatchError, brief
 from .reader import TEXT_COLUMN
-from .streams import Record
+from .streams import InputRecord
 from .table import Reading, has_columns, no_columns
 
 _NAME = "the DataFrame"
 
 
-class Rows:
+class MemoryReader:
     """Like `Reader`. A row is a mapping of fields, a prompt's text, or a conversation."""
 
     def __init__(self, table: Any, reading: Reading) -> None:
@@ -36,13 +36,13 @@ class Rows:
     def count(self) -> int:
         return len(self._rows)
 
-    def records(self, *, quiet: bool = False) -> Generator[Record, None, None]:
+    def records(self, *, quiet: bool = False) -> Generator[InputRecord, None, None]:
         for number, row in enumerate(map(as_json, self._rows), start=1):
             fields = {TEXT_COLUMN: row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
             if isinstance(fields, dict):
-                yield Record(number, number, fields)
+                yield InputRecord(number, number, fields)
             else:
-                yield Record(number, number, {}, f"a row is a mapping, a text or a conversation, not {brief(row)}")
+                yield InputRecord(number, number, {}, f"a row is a mapping, a text or a conversation, not {brief(row)}")
 
 
 def _of_pandas(table: Any, reading: Reading) -> list[dict[str, Any]]:

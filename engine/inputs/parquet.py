@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...model.base.errors import BatchError
-from .streams import Record, seekable
+from .streams import InputRecord, seekable
 from .table import Reading, has_columns, no_columns
 
 MAX_PIPED_BYTES = 1 << 30
 
 
-def read_parquet(stream: Any, path: str, reading: Reading) -> Iterator[Record]:
+def read_parquet(stream: Any, path: str, reading: Reading) -> Iterator[InputRecord]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -26,7 +26,7 @@ def read_parquet(stream: Any, path: str, reading: Reading) -> Iterator[Record]:
             for batch in file.iter_batches(batch_size=256):
                 for row in batch.rename_columns(names).to_pylist(maps_as_pydicts="strict"):
                     count += 1
-                    yield Record(count, count, _as_json(row))
+                    yield InputRecord(count, count, _as_json(row))
         except BatchError:
             raise
         except (pyarrow.ArrowException, ValueError, KeyError, OverflowError) as error:

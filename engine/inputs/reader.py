@@ -11,7 +11,7 @@ from .delimited import Header, find_header, heads_a_table, read_delimited
 from .excel import read_excel
 from .json import read_json
 from .parquet import read_parquet
-from .streams import Lines, Record, open_bytes
+from .streams import InputRecord, Lines, open_bytes
 from .table import HEADER_WITHIN, Reading
 
 log = logging.getLogger("headrace")
@@ -40,7 +40,7 @@ class Reader:
         self._suffix = PurePath(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.lower())).suffix
         self.format = input_format or _BY_SUFFIX.get(self._suffix)
 
-    def records(self, *, quiet: bool = False) -> Generator[Record, None, None]:
+    def records(self, *, quiet: bool = False) -> Generator[InputRecord, None, None]:
         """A `quiet` pass leaves it to the main one to say how the input is read."""
         with open_bytes(self._path) as (stream, head):
             if head.startswith(b"PAR1\x15"):
@@ -64,9 +64,9 @@ class Reader:
             else:
                 for number, text in lines:
                     if fault := lines.fault(text):
-                        yield Record(number, number, {}, fault)
+                        yield InputRecord(number, number, {}, fault)
                     elif text.strip():
-                        yield Record(number, number, {TEXT_COLUMN: text.removesuffix("\n")})
+                        yield InputRecord(number, number, {TEXT_COLUMN: text.removesuffix("\n")})
 
     def _check_options(self) -> None:
         if self._reading.sheet is not None and self.format != "xlsx":

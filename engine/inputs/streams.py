@@ -28,7 +28,7 @@ _UNDECODABLE = "\udcff"
 codecs.register_error("headrace-mark", lambda error: (_UNDECODABLE, error.end))
 
 
-class Record(NamedTuple):
+class InputRecord(NamedTuple):
     """One request of the input, or the reason why it can't be read."""
 
     line: int  # where it begins, from 1. In a JSON array or a Parquet file: its place among the records

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...model.base.errors import BatchError, brief
-from .streams import Record
+from .streams import InputRecord
 
 HEADER_WITHIN = 50  # lines; a title and notes may stand above it
 
 Wanted = Sequence[Sequence[str]]  # a header has every column of one of these sets
-Row = tuple[int, list[str], str | None]  # its line, its cells, and why it can't be read
+TableRow = tuple[int, list[str], str | None]  # its line, its cells, and why it can't be read
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def no_columns(path: str, wanted: Wanted, rows: Sequence[Sequence[str]]) -> Batc
     )
 
 
-def records(path: str, titles: list[str], rows: Iterable[Row], reading: Reading) -> Iterator[Record]:
+def records(path: str, titles: list[str], rows: Iterable[TableRow], reading: Reading) -> Iterator[InputRecord]:
     """A row with no id gets its number among the rows, which a title or a cell of several lines doesn't change."""
     names = reading.distinct(path, [title.strip() or f"column_{i + 1}" for i, title in enumerate(titles)])
     count = 0
@@ -103,4 +103,4 @@ def records(path: str, titles: list[str], rows: Iterable[Row], reading: Reading)
             while name in fields:
                 name += "_"
             fields[name] = cells[at]
-        yield Record(number, count, {} if error else fields, error)
+        yield InputRecord(number, count, {} if error else fields, error)

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from ...model.base.errors import brief
 from ..openai import routes
 from . import tokens
-from .exchange import Exchange, release_frames
+from .exchange import HttpExchange, release_frames
 from .refusals import Refusal, as_refusal, json_response
 from .service import Service
 
@@ -25,7 +25,7 @@ def make_app(service: Service) -> ASGIApp:
     cards = {name: card | {"id": name, "parent": service.name} for name in service.models} | {service.name: card}
 
     async def run_model(request: Request) -> Response:
-        return Exchange(service, request.scope["route"].path)
+        return HttpExchange(service, request.scope["route"].path)
 
     async def convert_tokens(request: Request) -> Response:
         url = request.scope["route"].path

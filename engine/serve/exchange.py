@@ -24,7 +24,7 @@ from .service import Caller, Service
 _DISCONNECTED = 499
 
 
-class Exchange(Response):
+class HttpExchange(Response):
     def __init__(self, service: Service, url: str) -> None:
         super().__init__()
         self._service = service

@@ -78,9 +78,9 @@ def _described(part: object) -> object:
     return getattr(part, "__name__", part)
 
 
-def job(check: Check, site: Site) -> child.Job:
+def job(check: Check, site: Site) -> child.Task:
     hang = 0 if check.backend.card.interpret else _HANG
-    return child.Job(check.name, functools.partial(run, check, site.ordinal, hang), DEADLINE, SHARING)
+    return child.Task(check.name, functools.partial(run, check, site.ordinal, hang), DEADLINE, SHARING)
 
 
 def verdict_of(ending: child.Ending) -> Verdict:
@@ -111,7 +111,7 @@ def problems(checks: Sequence[Check], site: Site, folder: Path, cores: int) -> d
         verdict = found[check.name]
         return bool(verdict and verdict.problem and verdict.lasting)
 
-    def undecided(among: Sequence[Check]) -> Iterator[child.Job]:
+    def undecided(among: Sequence[Check]) -> Iterator[child.Task]:
         for check in among:
             verdict = found[check.name]
             condemned = any(other.kernel == check.kernel and failed(other) for other in checks)

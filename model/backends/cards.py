@@ -33,7 +33,7 @@ LOOPS = "CUDA graphs"  # checked like a kernel
 _OLDEST_JAX = dict.fromkeys(("8", "9", "10", "11"), (0, 11, 2)) | {"12": (0, 12, 1)}
 
 
-class Kernel(NamedTuple):
+class KernelEntry(NamedTuple):
     mixer: str | None  # that it serves, if it keeps a pool
     obstacle: Callable[[ModelConfig], str | None]  # the sizes that it needs, unless the model has them
     examples: Callable[[Params, Card], card_examples.Named]
@@ -69,14 +69,14 @@ def _delta_obstacle(config: ModelConfig) -> str | None:
 
 
 KERNELS = {
-    "int4_matmul": Kernel(None, lambda config: None, card_examples.products, ("most_kernel_rows", "products")),
-    "add_norm": Kernel(None, _norm_obstacle, card_examples.add_norm),
-    "delta_step": Kernel("deltanet", _delta_obstacle, card_examples.delta_step, ("most_spread_delta_rows",)),
-    "delta_scan": Kernel("deltanet", _delta_obstacle, card_examples.delta_scan),
-    "attention": Kernel(
+    "int4_matmul": KernelEntry(None, lambda config: None, card_examples.products, ("most_kernel_rows", "products")),
+    "add_norm": KernelEntry(None, _norm_obstacle, card_examples.add_norm),
+    "delta_step": KernelEntry("deltanet", _delta_obstacle, card_examples.delta_step, ("most_spread_delta_rows",)),
+    "delta_scan": KernelEntry("deltanet", _delta_obstacle, card_examples.delta_scan),
+    "attention": KernelEntry(
         "attention", _attention_obstacle, card_examples.attention, ("attention_blocks", "most_attention_splits")
     ),
-    "experts": Kernel(None, _experts_obstacle, card_examples.experts),
+    "experts": KernelEntry(None, _experts_obstacle, card_examples.experts),
 }
 
 

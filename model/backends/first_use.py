@@ -17,7 +17,7 @@ import numpy as np
 from .. import decoder
 from ..backend import Backend
 from ..base import child
-from ..cache import GPU_BLOCK_SIZE, Batch, Cache, make_cache
+from ..cache import GPU_BLOCK_SIZE, Batch, PagedCache, make_cache
 from ..config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig, ModelConfig
 from ..kernels.native import isa
 from ..layers.linear import matmul
@@ -68,7 +68,7 @@ def check_once(folder: Path) -> str | None:
 def _check_in_child() -> str | None:
     # The reference is compiled for this one run, so it is not worth optimising.
     settings = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    ending = child.run(child.Job("native", functools.partial(check, Cpu(isa.choose(), threads=2)), DEADLINE, settings))
+    ending = child.run(child.Task("native", functools.partial(check, Cpu(isa.choose(), threads=2)), DEADLINE, settings))
     return ending.problem or ending.value
 
 
@@ -115,11 +115,11 @@ def _step(backend: Backend) -> list[jax.Array]:
 
     runs, _ = example_runs()
 
-    def step(params: Any, cache: Cache, batch: Batch) -> tuple[Cache, jax.Array]:
+    def step(params: Any, cache: PagedCache, batch: Batch) -> tuple[PagedCache, jax.Array]:
         cache, hidden, _ = decoder.step(params, cache, batch, backend)
         return cache, decoder.logits(params, hidden[np.flatnonzero(batch.slots >= 0)], backend)
 
-    def new_cache(records: int) -> Cache:
+    def new_cache(records: int) -> PagedCache:
         sizes = {"pages": 12, "slots": 5, "block_size": GPU_BLOCK_SIZE, "max_len": 320, "records": records}
         cache = make_cache(_HYBRID, backend.cache_dtype(jnp.float32), **sizes, on_cpu=True, allocate=jnp.zeros)
         return cache.replace(page_table=jnp.asarray(table))

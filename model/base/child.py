@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 _FAULTS = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGTRAP)
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     name: str
     call: Callable[[], Any]  # it and its result are pickled
     deadline: float  # seconds
@@ -41,12 +41,12 @@ class Ending(NamedTuple):
         return self.how not in ("timed out", "lost")
 
 
-def run(job: Job) -> Ending:
+def run(job: Task) -> Ending:
     ((_, ending),) = run_all([job], at_once=1)
     return ending
 
 
-def run_all(jobs: Iterable[Job], at_once: int) -> Generator[tuple[Job, Ending]]:
+def run_all(jobs: Iterable[Task], at_once: int) -> Generator[tuple[Task, Ending]]:
     """Yields each job as it ends. A job is taken from `jobs` just before it starts."""
     waiting = iter(jobs)
     running: list[_Child] = []
@@ -71,7 +71,7 @@ def run_all(jobs: Iterable[Job], at_once: int) -> Generator[tuple[Job, Ending]]:
 
 
 class _Child:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Task) -> None:
         self.job = job
         self._temporary = tempfile.TemporaryDirectory(prefix="headrace-")
         self._folder = Path(self._temporary.name)

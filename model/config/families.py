@@ -11,44 +11,44 @@ from ..base.errors import CheckpointError, brief, explain
 from . import gemma, parts
 from .config import LayerConfig, ModelConfig
 from .parts import FULL, LINEAR, SLIDING
-from .settings import Settings, text_settings, with_kept_rope_numbers
+from .settings import ConfigKeys, text_settings, with_kept_rope_numbers
 
 log = logging.getLogger("headrace")
 
 _NO_BIAS = {"qkv_bias": False, "out_bias": False}
 
 
-def _layers(s: Settings, slides: Callable[[int], Any], **attention: Any) -> list[LayerConfig]:
+def _layers(s: ConfigKeys, slides: Callable[[int], Any], **attention: Any) -> list[LayerConfig]:
     """Attention and a dense MLP in each."""
     types = parts.layer_types(s, SLIDING, slides)
     return [LayerConfig(parts.attention(s, kind, **attention), s.need("intermediate_size")) for kind in types]
 
 
-def _llama_layers(s: Settings, **attention: Any) -> list[LayerConfig]:
+def _llama_layers(s: ConfigKeys, **attention: Any) -> list[LayerConfig]:
     return [replace(layer, mlp_bias=s.mlp_bias) for layer in _layers(s, lambda i: False, **attention)]
 
 
-def _llama(s: Settings) -> ModelConfig:
+def _llama(s: ConfigKeys) -> ModelConfig:
     return parts.model(s, _llama_layers(s))
 
 
-def _mistral(s: Settings) -> ModelConfig:
+def _mistral(s: ConfigKeys) -> ModelConfig:
     return parts.model(s, _layers(s, lambda i: True, **_NO_BIAS))
 
 
-def _mixtral(s: Settings) -> ModelConfig:
+def _mixtral(s: ConfigKeys) -> ModelConfig:
     experts = parts.experts(s, "intermediate_size")
     return parts.model(s, (LayerConfig(layer.mixer, 0, experts=experts) for layer in _mistral(s).layers))
 
 
-def _phi3(s: Settings) -> ModelConfig:
+def _phi3(s: ConfigKeys) -> ModelConfig:
     rope = s.rope_scaling or s.rope_parameters or {}
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its older names
         s = s.model_copy(update={"rope_scaling": rope | {"rope_type": "longrope"}})
     return parts.model(s, _layers(s, lambda i: True, partial_rope=True, **_NO_BIAS))
 
 
-def _smollm3(s: Settings) -> ModelConfig:
+def _smollm3(s: ConfigKeys) -> ModelConfig:
     count = s.num_hidden_layers
     rotates = s.no_rope_layers or [(i + 1) % s.no_rope_layer_interval for i in range(count)]
     if len(rotates) < count:
@@ -62,31 +62,31 @@ def _smollm3(s: Settings) -> ModelConfig:
     return parts.model(s, layers)
 
 
-def _granite(s: Settings) -> ModelConfig:
+def _granite(s: ConfigKeys) -> ModelConfig:
     layers = _llama_layers(s, scale=s.attention_multiplier)
     layers = [replace(layer, branch_scale=s.residual_multiplier) for layer in layers]
     return parts.model(s, layers, embedding_scale=s.embedding_multiplier, logit_scale=1 / s.logits_scaling)
 
 
-def _granitemoe(s: Settings) -> ModelConfig:
+def _granitemoe(s: ConfigKeys) -> ModelConfig:
     dense = _granite(s)
     experts = parts.experts(s, "intermediate_size")
     return replace(dense, layers=tuple(replace(layer, mlp_width=0, experts=experts) for layer in dense.layers))
 
 
-def _qwen_layers(s: Settings, **attention: Any) -> list[LayerConfig]:
+def _qwen_layers(s: ConfigKeys, **attention: Any) -> list[LayerConfig]:
     return _layers(s, lambda i: s.use_sliding_window and i >= s.max_window_layers, **attention)
 
 
-def _qwen2(s: Settings) -> ModelConfig:
+def _qwen2(s: ConfigKeys) -> ModelConfig:
     return parts.model(s, _qwen_layers(s, qkv_bias=True, out_bias=False))
 
 
-def _qwen3(s: Settings) -> ModelConfig:
+def _qwen3(s: ConfigKeys) -> ModelConfig:
     return parts.model(s, _qwen_layers(s, qk_norm=True))
 
 
-def _qwen3_moe(s: Settings) -> ModelConfig:
+def _qwen3_moe(s: ConfigKeys) -> ModelConfig:
     experts = parts.experts(s, "moe_intermediate_size", normalised=s.norm_topk_prob)
     layers = []
     for index, layer in enumerate(_layers(s, lambda i: s.use_sliding_window, qk_norm=True)):
@@ -95,17 +95,17 @@ def _qwen3_moe(s: Settings) -> ModelConfig:
     return parts.model(s, layers)
 
 
-def _hybrid(s: Settings, mlp_width: int, **mlp: Any) -> ModelConfig:
+def _hybrid(s: ConfigKeys, mlp_width: int, **mlp: Any) -> ModelConfig:
     mixers = {FULL: parts.attention(s, FULL, partial_rope=True, qk_norm=True, gated=True), LINEAR: parts.deltanet(s)}
     types = parts.layer_types(s, LINEAR, lambda i: (i + 1) % s.full_attention_interval)
     return parts.model(s, (LayerConfig(mixers[kind], mlp_width, **mlp) for kind in types), norm_offset=1.0)  # type: ignore[arg-type]
 
 
-def _qwen3_5(s: Settings) -> ModelConfig:
+def _qwen3_5(s: ConfigKeys) -> ModelConfig:
     return _hybrid(s, s.need("intermediate_size"))
 
 
-def _qwen3_5_moe(s: Settings) -> ModelConfig:
+def _qwen3_5_moe(s: ConfigKeys) -> ModelConfig:
     experts = parts.experts(s, "moe_intermediate_size", shared_gate=True)
     return _hybrid(s, s.shared_expert_intermediate_size, experts=experts)
 
@@ -136,7 +136,7 @@ _PASSED_OVER_IN_ROPE = {"attn_factor": 1, "extrapolation_factor": 1, "llama_4_sc
 
 
 class _Family(NamedTuple):
-    build: Callable[[Settings], ModelConfig]
+    build: Callable[[ConfigKeys], ModelConfig]
     defaults: dict[str, Any]  # the values that transformers assumes for keys that a config leaves out
     heeded: tuple[str, ...] = ()  # the keys of `_PASSED_OVER` that it reads
     fixed: Mapping[str, tuple[Any, ...]] = _SILU  # beside `_FIXED`
@@ -196,7 +196,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     if not text.get("dual_chunk_attention_config"):
         text["dual_chunk_attention_config"] = None
     try:
-        return family.build(Settings.read(family.defaults | with_kept_rope_numbers(text)))
+        return family.build(ConfigKeys.read(family.defaults | with_kept_rope_numbers(text)))
     except pydantic.ValidationError as error:
         raise CheckpointError(explain(error)) from None
 

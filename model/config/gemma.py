@@ -6,7 +6,7 @@ from ..base.errors import CheckpointError, brief
 from . import parts
 from .config import AttentionConfig, LayerConfig, ModelConfig
 from .parts import FULL, SLIDING
-from .settings import LayerOverrides, Settings
+from .settings import ConfigKeys, LayerOverrides
 
 _GEMMA4_ROPE = {
     SLIDING: {"rope_theta": 10_000.0},
@@ -14,7 +14,7 @@ _GEMMA4_ROPE = {
 }
 
 
-def gemma3(s: Settings) -> ModelConfig:
+def gemma3(s: ConfigKeys) -> ModelConfig:
     given = _by_layer_type(s.rope_parameters or {})
     ropes = {
         SLIDING: {"rope_theta": s.rope_local_base_freq} | given[SLIDING],
@@ -27,7 +27,7 @@ def gemma3(s: Settings) -> ModelConfig:
     return _model(s, layers, norm_offset=1.0)
 
 
-def gemma4(s: Settings) -> ModelConfig:
+def gemma4(s: ConfigKeys) -> ModelConfig:
     types = parts.layer_types(s, SLIDING, lambda i: (i + 1) % 6)
     types[-1] = FULL
     ropes = _by_layer_type(s.rope_parameters or _GEMMA4_ROPE)
@@ -47,7 +47,7 @@ def gemma4(s: Settings) -> ModelConfig:
     return _model(s, layers, layer_input_width=s.hidden_size_per_layer_input or 0)
 
 
-def _model(s: Settings, layers: list[LayerConfig], **traits: Any) -> ModelConfig:
+def _model(s: ConfigKeys, layers: list[LayerConfig], **traits: Any) -> ModelConfig:
     unscaled = s.model_copy(update={"rope_scaling": None})
     return parts.model(
         unscaled, layers, embedding_scale=s.hidden_size**0.5, logit_cap=s.final_logit_softcapping, **traits
@@ -60,12 +60,12 @@ def _by_layer_type(given: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {kind: given.get(kind) or {} for kind in (SLIDING, FULL)}
 
 
-def _attention(s: Settings, kind: str, rope: dict[str, Any], **traits: Any) -> AttentionConfig:
+def _attention(s: ConfigKeys, kind: str, rope: dict[str, Any], **traits: Any) -> AttentionConfig:
     own = s.model_copy(update={"rope_parameters": rope, "rope_scaling": None})
     return parts.attention(own, kind, qk_norm=True, **traits)
 
 
-def _overrides(s: Settings, index: int, kind: str) -> LayerOverrides:
+def _overrides(s: ConfigKeys, index: int, kind: str) -> LayerOverrides:
     if s.per_layer_config is not None:
         return s.per_layer_config.get(index, LayerOverrides())
     if kind == SLIDING:
@@ -74,7 +74,7 @@ def _overrides(s: Settings, index: int, kind: str) -> LayerOverrides:
     return LayerOverrides(head_dim=s.global_head_dim, num_key_value_heads=kv_heads)
 
 
-def _kv_layer(s: Settings, types: list[str], index: int) -> int | None:
+def _kv_layer(s: ConfigKeys, types: list[str], index: int) -> int | None:
     """The last layers read the keys and values of the last layer of their own type that makes any."""
     makers = len(types) - s.num_kv_shared_layers
     if index < makers:

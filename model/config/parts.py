@@ -6,14 +6,14 @@ from typing import Any
 from ..base.errors import CheckpointError, brief
 from . import rope
 from .config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig, ModelConfig
-from .settings import Settings
+from .settings import ConfigKeys
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 LINEAR = "linear_attention"
 
 
-def model(s: Settings, layers: Iterable[LayerConfig], **traits: Any) -> ModelConfig:
+def model(s: ConfigKeys, layers: Iterable[LayerConfig], **traits: Any) -> ModelConfig:
     dual_chunks = s.dual_chunk_attention_config
     layers = tuple(layers)
     mixers = [layer.mixer for layer in layers if isinstance(layer.mixer, AttentionConfig)]
@@ -30,7 +30,7 @@ def model(s: Settings, layers: Iterable[LayerConfig], **traits: Any) -> ModelCon
     )
 
 
-def _max_positions(s: Settings) -> int:
+def _max_positions(s: ConfigKeys) -> int:
     """Qwen's recipe for YaRN adds the scaling and leaves `max_position_embeddings` alone."""
     given = s.rope_scaling or s.rope_parameters or {}
     if given.get("rope_type", given.get("type")) != "yarn":
@@ -39,7 +39,7 @@ def _max_positions(s: Settings) -> int:
     return max(s.max_position_embeddings, int(yarn.original_max_position_embeddings * yarn.need("factor")))
 
 
-def layer_types(s: Settings, other: str, is_other: Callable[[int], Any]) -> list[str]:
+def layer_types(s: ConfigKeys, other: str, is_other: Callable[[int], Any]) -> list[str]:
     """Each is `FULL` or the `other`. `is_other` decides by a layer's index, if the config has no list."""
     count = s.num_hidden_layers
     types = s.layer_types or [other if is_other(i) else FULL for i in range(count)]
@@ -50,7 +50,7 @@ def layer_types(s: Settings, other: str, is_other: Callable[[int], Any]) -> list
     return list(types)
 
 
-def attention(s: Settings, layer_type: str, partial_rope: bool = False, **traits: Any) -> AttentionConfig:
+def attention(s: ConfigKeys, layer_type: str, partial_rope: bool = False, **traits: Any) -> AttentionConfig:
     kv_heads = s.num_key_value_heads or s.num_attention_heads
     head_dim = s.head_dim or s.hidden_size // s.num_attention_heads
     if s.num_attention_heads % kv_heads:
@@ -64,7 +64,7 @@ def attention(s: Settings, layer_type: str, partial_rope: bool = False, **traits
     return AttentionConfig(s.num_attention_heads, kv_heads, head_dim, window=window, **fields | traits)
 
 
-def _rope_settings(s: Settings) -> rope.RopeSettings:
+def _rope_settings(s: ConfigKeys) -> rope.RopeSettings:
     """Gathers RoPE's settings from the places where successive versions of transformers put them."""
     given = s.rope_scaling or s.rope_parameters or {}
     if any(isinstance(value, dict) for value in given.values()):
@@ -80,7 +80,7 @@ def _rope_settings(s: Settings) -> rope.RopeSettings:
     return rope.RopeSettings(**settings)
 
 
-def deltanet(s: Settings) -> DeltaNetConfig:
+def deltanet(s: ConfigKeys) -> DeltaNetConfig:
     if s.linear_num_value_heads % s.linear_num_key_heads:
         raise CheckpointError(f"linear_num_key_heads={s.linear_num_key_heads} must divide linear_num_value_heads")
     return DeltaNetConfig(
@@ -92,7 +92,7 @@ def deltanet(s: Settings) -> DeltaNetConfig:
     )
 
 
-def experts(s: Settings, width_key: str, chosen_key: str = "num_experts_per_tok", **traits: Any) -> ExpertsConfig:
+def experts(s: ConfigKeys, width_key: str, chosen_key: str = "num_experts_per_tok", **traits: Any) -> ExpertsConfig:
     count = s.num_local_experts or s.need("num_experts")
     chosen = s.need(chosen_key)
     if chosen > count:

@@ -32,7 +32,7 @@ class LayerOverrides(BaseModel, extra="forbid"):
     num_key_value_heads: PositiveInt | None = None
 
 
-class Settings(BaseModel, allow_inf_nan=False):
+class ConfigKeys(BaseModel, allow_inf_nan=False):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     num_hidden_layers: int = Field(gt=0, le=_MAX_LAYERS)

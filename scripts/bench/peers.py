@@ -12,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-Job = dict[str, Any]
+PeerRun = dict[str, Any]
 
 
-def _time_loads(job: Job, generate: Callable[[list[list[int]], int], object]) -> list[list[float]]:
+def _time_loads(job: PeerRun, generate: Callable[[list[list[int]], int], object]) -> list[list[float]]:
     """For each load: seconds to the first tokens, and to the last. A load's first run warms up."""
 
     def seconds(prompts: list[list[int]], tokens: int) -> float:
@@ -29,7 +29,7 @@ def _time_loads(job: Job, generate: Callable[[list[list[int]], int], object]) ->
     ]
 
 
-def transformers(job: Job) -> list[list[float]]:
+def transformers(job: PeerRun) -> list[list[float]]:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -55,7 +55,7 @@ def transformers(job: Job) -> list[list[float]]:
     return _time_loads(job, generate)
 
 
-def vllm(job: Job) -> list[list[float]]:
+def vllm(job: PeerRun) -> list[list[float]]:
     from vllm import LLM, SamplingParams
 
     with tempfile.TemporaryDirectory() as folder:
@@ -81,13 +81,13 @@ def vllm(job: Job) -> list[list[float]]:
         return _time_loads(job, generate)
 
 
-def llama_cpp(job: Job) -> list[list[float]] | str:
+def llama_cpp(job: PeerRun) -> list[list[float]] | str:
     from . import llama_peer
 
     return llama_peer.run(job)
 
 
-def torch(job: Job) -> dict[str, list[float]]:
+def torch(job: PeerRun) -> dict[str, list[float]]:
     """Seconds for all the projections, for each number of rows: dense (cuBLAS on a GPU), and on a GPU int4."""
     import torch
 

@@ -18,7 +18,7 @@ from ...model.base.errors import ContextLengthError, brief
 from .. import console, flags, stopwatch
 from ..reading import read_file
 from .conversation import Conversation
-from .settings import Settings
+from .settings import ChatSettings
 
 log = logging.getLogger("headrace")
 
@@ -38,7 +38,7 @@ class Session:
     def __init__(self, llm: LLM, values: flags.Values, conversation: Conversation) -> None:
         self._llm = llm
         self._values = values
-        self._settings = Settings(llm, values)
+        self._settings = ChatSettings(llm, values)
         self._conversation = conversation
         self._unanswered: str | None = None  # the last message, if its reply was stopped or failed
         self._attached: list[str] = []

@@ -10,7 +10,7 @@ _TEMPLATE = [name for name in ChatOptions.model_fields if name != "system"]
 NAMES = (*SAMPLING_SETTINGS, "response_format", *_TEMPLATE)
 
 
-class Settings:
+class ChatSettings:
     """Those that neither a flag nor `/set` gives are the checkpoint's."""
 
     def __init__(self, llm: LLM, values: flags.Values) -> None:

@@ -10,18 +10,18 @@ import time
 
 import psutil
 from headrace.model.base import child
-from headrace.model.base.child import Job
+from headrace.model.base.child import Task
 
 
 def test_each_way_of_ending(tmp_path):
     jobs = [
-        Job("value", functools.partial(os.getenv, "WORD"), 120, {"WORD": "yes"}),
-        Job("exception", functools.partial(operator.truediv, 1, 0), 120),
-        Job("abort", os.abort, 120, log=tmp_path / "log"),
-        Job("slow", functools.partial(time.sleep, 1000), 1),
-        Job("no memory", functools.partial(bytearray, 1 << 50), 120),
-        Job("killed", functools.partial(signal.raise_signal, signal.SIGKILL), 120),
-        Job("no log", os.getpid, 120, log=tmp_path / "missing" / "log"),
+        Task("value", functools.partial(os.getenv, "WORD"), 120, {"WORD": "yes"}),
+        Task("exception", functools.partial(operator.truediv, 1, 0), 120),
+        Task("abort", os.abort, 120, log=tmp_path / "log"),
+        Task("slow", functools.partial(time.sleep, 1000), 1),
+        Task("no memory", functools.partial(bytearray, 1 << 50), 120),
+        Task("killed", functools.partial(signal.raise_signal, signal.SIGKILL), 120),
+        Task("no log", os.getpid, 120, log=tmp_path / "missing" / "log"),
     ]
     endings = {job.name: ending for job, ending in child.run_all(jobs, at_once=3)}
     assert {name: ending.how for name, ending in endings.items()} == {
@@ -43,7 +43,7 @@ def test_a_child_does_not_outlive_a_parent_that_is_killed(tmp_path):
     script = """
 import functools, subprocess, sys
 from headrace.model import child
-child.run(child.Job("", functools.partial(subprocess.run, ["sh", "-c", 'touch "$0"; sleep 500', sys.argv[1]]), 500))
+child.run(child.Task("", functools.partial(subprocess.run, ["sh", "-c", 'touch "$0"; sleep 500', sys.argv[1]]), 500))
 """
     with subprocess.Popen([sys.executable, "-c", script, started]) as parent:
         while not started.exists() and parent.poll() is None:

@@ -141,8 +141,8 @@ def staged(monkeypatch, tmp_path):
         run.jobs = []
         return main(["bench", *command, *flags])
 
-    noted, note = [], journal.Journal.note
-    monkeypatch.setattr(journal.Journal, "note", lambda self, event, **k: noted.append(k) or note(self, event, **k))
+    noted, note = [], journal.EventLog.note
+    monkeypatch.setattr(journal.EventLog, "note", lambda self, event, **k: noted.append(k) or note(self, event, **k))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     run.report = lambda: (tmp_path / "out" / "report.md").read_text()
     run.installed = lambda: tunings.installed("H100", tmp_path / "headrace")

@@ -12,19 +12,19 @@ import jax.numpy as jnp
 
 from ....model import decoder
 from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, Cache, write
+from ....model.cache import NO_SLOT, Batch, PagedCache, write
 from ....model.config import ModelConfig
 from ....model.context import live_rows
 from ....model.weights.params import Params
 from ...common.engine_options import MAX_DRAFTS
 from ..sampler import SamplerState
-from .drafter import CacheMaker, Drafter, Models, Rows, only
+from .drafter import CacheMaker, Drafter, Models, Wanted, only
 
 MOST_LAG = 2 * (MAX_DRAFTS + 1)  # tokens. The host can't tell a lag of two calls from none
 
 
-class Memory(NamedTuple):
-    layers: tuple[Any, ...]  # as in `Cache`
+class DraftModelState(NamedTuple):
+    layers: tuple[Any, ...]  # as in `PagedCache`
     pending: jax.Array | None
     computed: jax.Array  # int32 [slots]: the positions that it has run
 
@@ -36,22 +36,22 @@ class DraftModel(Drafter):
     backend: Backend
     max_len: int  # a longer sequence gets no drafts
 
-    def new_memory(self, params: Params, backend: Backend, make_cache: CacheMaker, most: int) -> Memory:
+    def new_memory(self, params: Params, backend: Backend, make_cache: CacheMaker, most: int) -> DraftModelState:
         # Records for a run that catches up, and for the drafts after it.
         own = make_cache(self.config, self.backend.cache_dtype(self.dtype), records=2 * most)
-        return Memory(own.layers, own.pending, jnp.zeros(len(own.page_table), jnp.int32))
+        return DraftModelState(own.layers, own.pending, jnp.zeros(len(own.page_table), jnp.int32))
 
-    def step(self, weights: Params, cache: Cache, batch: Batch) -> tuple[Cache, jax.Array]:
+    def step(self, weights: Params, cache: PagedCache, batch: Batch) -> tuple[PagedCache, jax.Array]:
         own, hidden, _ = decoder.step(weights, _own_cache(cache), batch, self.backend)
         return _with_own_cache(cache, own), hidden
 
     @jax.named_scope("draft_model")
     def draft(
-        self, models: Models, cache: Cache, state: SamplerState, rows: Rows, most: int
-    ) -> tuple[Cache, jax.Array]:
+        self, models: Models, cache: PagedCache, state: SamplerState, rows: Wanted, most: int
+    ) -> tuple[PagedCache, jax.Array]:
         width = most + 1
         cache = _with_computed(cache, only(rows.caught_up >= 0, rows.slots), rows.caught_up)
-        Carry = tuple[Cache, jax.Array]
+        Carry = tuple[PagedCache, jax.Array]
 
         def unfinished(counts: jax.Array) -> jax.Array:
             return only(counts < rows.wanted, rows.slots)
@@ -82,8 +82,8 @@ class DraftModel(Drafter):
         return models.backend.repeat(turn, needed, (cache, jnp.zeros_like(rows.wanted)), most + MOST_LAG // width + 1)
 
     def follow(
-        self, models: Models, cache: Cache, batch: Batch, hidden: jax.Array, last: jax.Array, nexts: jax.Array
-    ) -> Cache:
+        self, models: Models, cache: PagedCache, batch: Batch, hidden: jax.Array, last: jax.Array, nexts: jax.Array
+    ) -> PagedCache:
         """Takes back the drafts that were rejected."""
         if batch.runs is None:
             return cache
@@ -94,13 +94,15 @@ class DraftModel(Drafter):
         return _with_computed(cache, slots, kept)
 
 
-def _own_cache(cache: Cache) -> Cache:
-    return Cache(cache.draft.layers, cache.page_table, cache.block_size, cache.draft.pending, max_len=cache.max_len)
+def _own_cache(cache: PagedCache) -> PagedCache:
+    return PagedCache(
+        cache.draft.layers, cache.page_table, cache.block_size, cache.draft.pending, max_len=cache.max_len
+    )
 
 
-def _with_own_cache(cache: Cache, own: Cache) -> Cache:
+def _with_own_cache(cache: PagedCache, own: PagedCache) -> PagedCache:
     return cache.replace(page_table=own.page_table, draft=cache.draft._replace(layers=own.layers, pending=own.pending))
 
 
-def _with_computed(cache: Cache, slots: jax.Array, positions: jax.Array) -> Cache:
+def _with_computed(cache: PagedCache, slots: jax.Array, positions: jax.Array) -> PagedCache:
     return cache.replace(draft=cache.draft._replace(computed=write(cache.draft.computed, slots, positions)))

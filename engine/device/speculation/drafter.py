@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, Cache
+from ....model.cache import NO_SLOT, Batch, PagedCache
 from ....model.weights.params import Params
 from .. import sampler
 from ..sampler import SamplerState
 
 _NEVER = -1e30  # the logit of an id that a drafter lacks. An infinity would count as damage
 
-CacheMaker = Callable[..., Cache]  # `make_cache`, with the sizes of the model's own cache filled in
+CacheMaker = Callable[..., PagedCache]  # `make_cache`, with the sizes of the model's own cache filled in
 
 
 class Models(NamedTuple):
@@ -25,7 +25,7 @@ class Models(NamedTuple):
     backend: Backend
 
 
-class Rows(NamedTuple):
+class Wanted(NamedTuple):
     """Each is int32 [rows], and one entry for each sequence of a call."""
 
     slots: jax.Array  # NO_SLOT for one that is to draft nothing
@@ -41,18 +41,18 @@ class Drafter(ABC):
     greedy: bool = False  # it takes its likeliest token, and doesn't draw with the model's noise
 
     def new_memory(self, params: Params, backend: Backend, make_cache: CacheMaker, most: int) -> Any:
-        """`Cache.draft`, for up to `most` drafts. Each array leads with the pages or the slots."""
+        """`PagedCache.draft`, for up to `most` drafts. Each array leads with the pages or the slots."""
         return None
 
     @abstractmethod
     def draft(
-        self, models: Models, cache: Cache, state: SamplerState, rows: Rows, most: int
-    ) -> tuple[Cache, jax.Array]:
+        self, models: Models, cache: PagedCache, state: SamplerState, rows: Wanted, most: int
+    ) -> tuple[PagedCache, jax.Array]:
         """Writes drafts into `cache.tokens`, after each row's last token. Returns how many each has."""
 
     def follow(
-        self, models: Models, cache: Cache, batch: Batch, hidden: jax.Array, last: jax.Array, nexts: jax.Array
-    ) -> Cache:
+        self, models: Models, cache: PagedCache, batch: Batch, hidden: jax.Array, last: jax.Array, nexts: jax.Array
+    ) -> PagedCache:
         """Is shown each step that the model has run, with its final states.
 
         last: bool [rows], the last row of each sequence that is kept. nexts: [rows], the token after a prompt's row.

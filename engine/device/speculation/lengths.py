@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ....model.backend import Backend
 from ....model.base.errors import OptionError
-from ....model.cache import Cache, make_cache
+from ....model.cache import PagedCache, make_cache
 from ....model.weights.params import Params
 from ....sched import Buckets
 from ...common.engine_options import MAX_DRAFTS, SpeculativeConfig
@@ -57,7 +57,7 @@ def new_cache(
     records: int,
     window_pages: int | None,
     **sizes: Any,
-) -> Cache:
+) -> PagedCache:
     """One device's. `sizes` are those of `make_cache`, and `records` the back end's `lazy_records`.
 
     A drafter has no `window_pages`: it may have to catch up from any position.

@@ -12,31 +12,31 @@ import jax.numpy as jnp
 
 from ....model import decoder, mtp
 from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, Cache, write
+from ....model.cache import NO_SLOT, Batch, PagedCache, write
 from ....model.context import live_rows
 from ....model.weights.params import Params
 from ..sampler import SamplerState
-from .drafter import CacheMaker, Drafter, Models, Rows, only
+from .drafter import CacheMaker, Drafter, Models, Wanted, only
 
 
-class Memory(NamedTuple):
-    layers: tuple[Any, ...]  # as in `Cache`
+class MtpState(NamedTuple):
+    layers: tuple[Any, ...]  # as in `PagedCache`
     hidden: jax.Array  # float32 [slots, hidden]: the model's final state before the last token
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mtp(Drafter):
-    def new_memory(self, params: Params, backend: Backend, make_cache: CacheMaker, most: int) -> Memory:
+    def new_memory(self, params: Params, backend: Backend, make_cache: CacheMaker, most: int) -> MtpState:
         config = params.config.one_layer("attention")
         own = make_cache(config, backend.cache_dtype(params.dtype))
-        return Memory(own.layers, jnp.zeros((len(own.page_table), config.hidden_size), jnp.float32))
+        return MtpState(own.layers, jnp.zeros((len(own.page_table), config.hidden_size), jnp.float32))
 
     def draft(
-        self, models: Models, cache: Cache, state: SamplerState, rows: Rows, most: int
-    ) -> tuple[Cache, jax.Array]:
+        self, models: Models, cache: PagedCache, state: SamplerState, rows: Wanted, most: int
+    ) -> tuple[PagedCache, jax.Array]:
         backend = models.backend
         counts = jnp.where(rows.slots == NO_SLOT, 0, rows.wanted)
-        Carry = tuple[Cache, jax.Array]
+        Carry = tuple[PagedCache, jax.Array]
 
         def turn(i: jax.Array, carry: Carry) -> Carry:
             cache, hidden = carry
@@ -54,8 +54,8 @@ class Mtp(Drafter):
         return cache, counts
 
     def follow(
-        self, models: Models, cache: Cache, batch: Batch, hidden: jax.Array, last: jax.Array, nexts: jax.Array
-    ) -> Cache:
+        self, models: Models, cache: PagedCache, batch: Batch, hidden: jax.Array, last: jax.Array, nexts: jax.Array
+    ) -> PagedCache:
         """The head's own result is not used, so XLA drops all of its layer after the attention."""
         hidden = hidden.astype(jnp.float32)
         rows = jnp.arange(len(hidden))
@@ -70,10 +70,12 @@ class Mtp(Drafter):
         )
 
 
-def _step(models: Models, cache: Cache, batch: Batch, hidden: jax.Array, behind: jax.Array) -> tuple[Cache, jax.Array]:
+def _step(
+    models: Models, cache: PagedCache, batch: Batch, hidden: jax.Array, behind: jax.Array
+) -> tuple[PagedCache, jax.Array]:
     """The rows that are `behind` run at the position before their own."""
     positions = jnp.maximum(batch.positions - behind, 0)
     batch = batch.replace(positions=positions, pages=cache.pages_of(batch.slots, positions))
-    own = Cache(cache.draft.layers, cache.page_table, cache.block_size)
+    own = PagedCache(cache.draft.layers, cache.page_table, cache.block_size)
     own, hidden = mtp.step(models.draft, models.params, own, batch, hidden, models.backend)
     return cache.replace(page_table=own.page_table, draft=cache.draft._replace(layers=own.layers)), hidden

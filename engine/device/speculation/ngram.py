@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ....model.cache import NO_SLOT, Cache, read
+from ....model.cache import NO_SLOT, PagedCache, read
 from ..sampler import SamplerState
-from .drafter import Drafter, Models, Rows, only
+from .drafter import Drafter, Models, Wanted, only
 
-WINDOW = 16_384  # the latest tokens that are searched, so that a step's time doesn't follow the context limit
+SEARCHED = 16_384  # the latest tokens that are searched, so that a step's time doesn't follow the context limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +19,8 @@ class Ngram(Drafter):
 
     @jax.named_scope("ngram")
     def draft(
-        self, models: Models, cache: Cache, state: SamplerState, rows: Rows, most: int
-    ) -> tuple[Cache, jax.Array]:
+        self, models: Models, cache: PagedCache, state: SamplerState, rows: Wanted, most: int
+    ) -> tuple[PagedCache, jax.Array]:
         history, end = _history(cache, rows)
         lengths = self._match_lengths(history, end)
         match = lengths.argmax(1)  # the earliest of the longest
@@ -48,11 +48,11 @@ class Ngram(Drafter):
         return lengths
 
 
-def _history(cache: Cache, rows: Rows) -> tuple[jax.Array, jax.Array]:
-    """Each row's latest pages of tokens, as [rows, window], and the place of its last token in them."""
+def _history(cache: PagedCache, rows: Wanted) -> tuple[jax.Array, jax.Array]:
+    """Each row's latest pages of tokens, as [rows, tokens], and the place of its last token in them."""
     assert cache.tokens is not None
     block_size = cache.block_size
-    count = min(WINDOW // block_size, cache.page_table.shape[1])
+    count = min(SEARCHED // block_size, cache.page_table.shape[1])
     start = jnp.maximum(rows.positions // block_size + 1 - count, 0) * block_size
     pages = cache.pages_of(rows.slots[:, None], start[:, None] + jnp.arange(count) * block_size)
     return read(cache.tokens, pages, jnp.int32).reshape(len(pages), -1), rows.positions - start

@@ -12,20 +12,20 @@ import numpy as np
 
 from ....model import decoder
 from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, Cache, write
+from ....model.cache import NO_SLOT, Batch, PagedCache, write
 from ....model.context import live_rows
 from ....model.weights.params import Params
 from ....sched import Row
 from .. import programs, sampler
 from ..sampler import SampledTokens, SamplerState
 from .draft_model import DraftModel
-from .drafter import Drafter, Models, Rows, only
+from .drafter import Drafter, Models, Wanted, only
 
 SPECULATE_FIELDS = programs.DECODE_FIELDS + 2
 
 
 def pack_speculate(rows: list[Row], wanted: list[int], caught_up: list[int], size: int) -> np.ndarray:
-    """A decode call's fields, and the last two of `Rows`."""
+    """A decode call's fields, and the last two of `Wanted`."""
     more = np.pad(np.array([wanted, caught_up], np.int32), ((0, 0), (0, size - len(rows))))
     return np.concatenate([programs.pack_decode(rows, size), more])
 
@@ -33,7 +33,7 @@ def pack_speculate(rows: list[Row], wanted: list[int], caught_up: list[int], siz
 def speculate(
     params: Params,
     draft: Any,
-    cache: Cache,
+    cache: PagedCache,
     state: SamplerState,
     fields: jax.Array,
     banned: jax.Array,
@@ -41,7 +41,7 @@ def speculate(
     backend: Backend,
     drafter: Drafter,
     most_drafts: int,
-) -> tuple[Cache, SamplerState, tuple[SampledTokens, jax.Array]]:
+) -> tuple[PagedCache, SamplerState, tuple[SampledTokens, jax.Array]]:
     """Drafts, and checks the drafts in one step. Returns samples [most_drafts + 1, rows], and each row's drafts."""
     models = Models(params, draft, backend)
     width = most_drafts + 1
@@ -49,7 +49,7 @@ def speculate(
     wanted, caught_up = fields[programs.DECODE_FIELDS :]
     cache, positions = programs.begin_decode(cache, state, fields)
     cache = cache.with_tokens(slots, positions, state.last_token[slots])
-    rows = Rows(only(wanted > 0, slots), positions, wanted, caught_up)
+    rows = Wanted(only(wanted > 0, slots), positions, wanted, caught_up)
     cache, drafts = drafter.draft(models, cache, state, rows, most_drafts)
 
     batch = Batch.of_runs(cache, slots, positions, 1 + drafts, width)
@@ -85,6 +85,6 @@ def _sample_in_order(
     return state, results
 
 
-def catch_up(draft: Params, cache: Cache, fields: jax.Array, *, drafter: DraftModel) -> Cache:
+def catch_up(draft: Params, cache: PagedCache, fields: jax.Array, *, drafter: DraftModel) -> PagedCache:
     """Runs a draft model over chunks, which `pack_prefill` has packed."""
     return drafter.step(draft, cache, programs.unpack_prefill(fields)[0])[0]

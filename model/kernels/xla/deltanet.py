@@ -99,7 +99,7 @@ def _decode_with_records(
     qkv, log_decay, beta = (read(a, rows, a.dtype) for a in inputs[:3])
     conv_state, convolved = replay.convolve(pool.conv_state, runs, plan, qkv, inputs.taps)
     q, k, v = (a.reshape(*rows.shape, *a.shape[1:]) for a in split_heads(convolved.reshape(rows.size, -1), config))
-    tokens = replay.Tokens(q, k, v, jnp.exp(log_decay), beta)
+    tokens = replay.RunTokens(q, k, v, jnp.exp(log_decay), beta)
     pool, out = replay.recur(pool.replace(conv_state=conv_state), runs, plan, tokens, rows_at_once(gpu), gpu)
     packed = jnp.zeros((rows.size, *out.shape[2:]), jnp.float32)
     return pool, write(packed, jnp.where(order < runs.lengths[:, None], rows, -1), out)

@@ -10,7 +10,7 @@ from ...cache import FOLD, NO_SLOT, Records, RecurrentState, Replay, Runs, read,
 from ...context import live_rows
 
 
-class Tokens(NamedTuple):
+class RunTokens(NamedTuple):
     """Each leads with [runs, width, heads], and is float32."""
 
     q: jax.Array
@@ -41,7 +41,7 @@ def groups(slots: jax.Array, n: int, gpu: bool) -> jax.Array | int:
 
 
 def recur(
-    pool: RecurrentState, runs: Runs, replay: Replay, tokens: Tokens, n: int, gpu: bool
+    pool: RecurrentState, runs: Runs, replay: Replay, tokens: RunTokens, n: int, gpu: bool
 ) -> tuple[RecurrentState, jax.Array]:
     """n runs at a time. Returns the pool and [runs, width, heads, value]."""
     assert pool.records is not None
@@ -91,7 +91,7 @@ def _replayed(state: jax.Array, records: Records, pending: jax.Array, gpu: bool)
     return lax.fori_loop(0, pending.max(), apply, state)
 
 
-def _one_token(state: jax.Array, token: Tokens) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+def _one_token(state: jax.Array, token: RunTokens) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """state: [runs, heads, value, key]. Returns it, with the token's update and its output."""
     state *= token.decay[..., None, None]
     update = (token.v - (state * token.k[:, :, None]).sum(-1)) * token.beta[..., None]

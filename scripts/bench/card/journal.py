@@ -12,7 +12,7 @@ from typing import Any
 
 from ....engine import OptionError
 from ....model.base import child, disk
-from ....model.base.child import Ending, Job
+from ....model.base.child import Ending, Task
 
 log = logging.getLogger("headrace")
 
@@ -24,7 +24,7 @@ class Stop(Exception):
     """Nothing more can run now, though a later run may resume."""
 
 
-class Journal:
+class EventLog:
     def __init__(self, folder: Path, identity: dict[str, Any], resume: bool, budget: float) -> None:
         """`identity` has all that must be the same for a run to resume."""
         self._end = time.monotonic() + budget - _RESERVE
@@ -72,7 +72,7 @@ class Journal:
     def log_of(self, stage: str, item: str) -> Path:
         return self._logs / (re.sub(r"\W+", "-", f"{stage} {item}").strip("-") + ".log")
 
-    def run(self, stage: str, jobs: Sequence[Job], settings: Any = None, at_once: int = 1) -> dict[str, Ending]:
+    def run(self, stage: str, jobs: Sequence[Task], settings: Any = None, at_once: int = 1) -> dict[str, Ending]:
         """Runs the jobs that haven't yet ended under these settings. Raises `Stop` if the budget ends first.
 
         Values come back as JSON has them, whether they are new or from an earlier run.
@@ -81,7 +81,7 @@ class Journal:
         self.endings |= {(stage, name): ending for name, ending in found.items()}
         pending = {job.name: job for job in jobs if job.name not in found}
 
-        def starting() -> Iterator[Job]:
+        def starting() -> Iterator[Task]:
             for job in pending.values():
                 if (left := self._end - time.monotonic()) < 1:
                     return

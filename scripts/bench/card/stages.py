@@ -18,14 +18,14 @@ from ....model.backends import card_checks, card_examples, cards, verdicts
 from ....model.backends.card_checks import Check, Site
 from ....model.backends.pallas import Pallas
 from ....model.backends.verdicts import Verdict
-from ....model.base.child import Ending, Job
+from ....model.base.child import Ending, Task
 from ....model.base.sources import SOURCES
 from ....model.config.families import REFERENCE_MODEL
 from ....model.kernels.pallas import Card
 from ....model.kernels.pallas.tuning import Tuning
 from ....model.weights.formats import WeightFormat, abstract_params
 from . import choices, items, loads, parity, trials
-from .journal import Journal, Stop
+from .journal import EventLog, Stop
 
 STAGES = ("checks", "parity", "speed", "speculation", "tuning", "mma", "profile")
 
@@ -50,7 +50,7 @@ class Survey:
         self.is_reference = self.model == REFERENCE_MODEL and not rehearse
         settings = loads.TINY_MODEL if rehearse else _open(self.model).settings
         identity = {"source": SOURCES, "JAX version": jax.__version__, "model": settings}
-        self.journal = Journal(self.folder, identity, resume, budget)
+        self.journal = EventLog(self.folder, identity, resume, budget)
         if rehearse:
             self.model = loads.write_model(self.folder / "work" / "tiny", settings)
         self.config = _open(self.model).config
@@ -279,7 +279,7 @@ class Survey:
 
     def _job(
         self, name: str, call: Callable[[], Any], seconds: int, sharing: bool = True, cache: Path | None = None
-    ) -> Job:
+    ) -> Task:
         environment = {"JAX_COMPILATION_CACHE_DIR": str(cache or self.folder / "work" / "programs")}
         environment |= {"JAX_ENABLE_COMPILATION_CACHE": "1"} | (card_checks.SHARING if sharing else {})
         if self.rehearse:
@@ -288,16 +288,16 @@ class Survey:
             environment["PJRT_NPROC"] = (
                 "16"  # each block of an interpreted cluster holds one of XLA's threads while it waits
             )
-        return Job(name, call, seconds * self.loads.patience, environment)
+        return Task(name, call, seconds * self.loads.patience, environment)
 
-    def _run(self, stage: str, jobs: Sequence[Job], tuning: Tuning, at_once: int = 1) -> dict[str, Ending]:
+    def _run(self, stage: str, jobs: Sequence[Task], tuning: Tuning, at_once: int = 1) -> dict[str, Ending]:
         """Children may run out of memory or time side by side, so each that did gets one more try alone."""
         endings = self._run_once(stage, jobs, tuning, at_once)
         if at_once > 1:
             endings |= self._run_once(stage, [job for job in jobs if not endings[job.name].settled], tuning, 1)
         return endings
 
-    def _run_once(self, stage: str, jobs: Sequence[Job], tuning: Tuning, at_once: int) -> dict[str, Ending]:
+    def _run_once(self, stage: str, jobs: Sequence[Task], tuning: Tuning, at_once: int) -> dict[str, Ending]:
         """After a crash, a hang or a timeout, it goes on only if the card still adds up. It never resets the card."""
         known = len(self.journal.events)
         settings = {"kernels": self.kernels, "tuning": tunings.digest(tuning)}
@@ -343,7 +343,7 @@ class Survey:
         disabled = [name for name in cards.KERNELS if name not in kernels]
         return {"quantization": quantization, "kernels": "pallas", "disabled_kernels": disabled, "tuning": str(path)}
 
-    def _parity_job(self, name: str, quantization: str | None, kernels: Collection[str], tuning: Tuning) -> Job:
+    def _parity_job(self, name: str, quantization: str | None, kernels: Collection[str], tuning: Tuning) -> Task:
         options = self._options(quantization, kernels, tuning)
         call = functools.partial(parity.compare, self._short_model, options, self.loads)
         return self._job(name, call, _PARITY_DEADLINE)

@@ -13,9 +13,9 @@ from headrace.engine import CheckpointError, OptionError, SamplingParams, run_ba
 from headrace.engine.common.engine_options import SpeculativeConfig
 from headrace.engine.device.lowering import Lowering
 from headrace.engine.device.speculation import ngram, speculate
-from headrace.engine.device.speculation.drafter import Drafter, Rows
+from headrace.engine.device.speculation.drafter import Drafter, Wanted
 from headrace.model.backends.native import Native
-from headrace.model.cache import Cache
+from headrace.model.cache import PagedCache
 from headrace.scripts.main import main
 from oracle import Oracle, round_to_int4
 from scripted import bits
@@ -34,12 +34,12 @@ def look_up(text, shortest, longest, wanted):
 
 @pytest.mark.parametrize(("shortest", "longest", "window"), [(1, 1, 64), (2, 5, 64), (3, 8, 32)])
 def test_lookup(shortest, longest, window, monkeypatch):
-    monkeypatch.setattr(ngram, "WINDOW", window)
+    monkeypatch.setattr(ngram, "SEARCHED", window)
     rng, rows = np.random.default_rng(0), 200
     tokens, table = rng.integers(0, 3, (rows * 8, 8), np.int32), rng.permutation(rows * 8).reshape(rows, 8)
     positions, wanted = rng.integers(0, 57, rows), rng.integers(1, 8, rows)
-    cache = Cache((), jnp.asarray(table), 8, tokens=jnp.asarray(tokens))
-    drafter, asked = ngram.Ngram(shortest=shortest, longest=longest), Rows(np.arange(rows), positions, wanted, None)
+    cache = PagedCache((), jnp.asarray(table), 8, tokens=jnp.asarray(tokens))
+    drafter, asked = ngram.Ngram(shortest=shortest, longest=longest), Wanted(np.arange(rows), positions, wanted, None)
     after, counts = jax.device_get(jax.jit(lambda cache, rows: drafter.draft(None, cache, None, rows, 7))(cache, asked))
     for row, position in enumerate(positions):
         text = tokens[table[row]].ravel().tolist()
