@@ -1,6 +1,5 @@
 """headrace's public interface. The modules below this package are internal."""
 
-import sys
 from importlib import metadata
 
 from ..model.base.errors import (
@@ -14,8 +13,6 @@ from ..model.base.errors import (
 from .async_llm import AsyncLLM
 from .batch.job import BatchSummary, check_batch, run_batch
 from .batch.predictor import BatchPredictor
-from .common import engine_options, outputs, steering
-from .common.engine_options import PoolingParams, SamplingParams, StructuredOutputsParams
 from .common.inputs import EngineArgs, LoRARequest, TextPrompt, TokensPrompt
 from .common.outputs import (
     CompletionOutput,
@@ -28,6 +25,7 @@ from .common.outputs import (
     Score,
     Stats,
 )
+from .common.request_options import PoolingParams, SamplingParams, StructuredOutputsParams
 from .common.steering import Steering
 from .llm import LLM
 
@@ -77,9 +75,3 @@ def __getattr__(name: str) -> str:
     if name == "__version__":
         return metadata.version("headrace")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-# A pickle names each class by its module, and those of release 0.1.0 have these names.
-sys.modules[f"{__name__}.options"] = engine_options
-sys.modules[f"{__name__}.outputs"] = outputs
-sys.modules[f"{__name__}.steering"] = steering

@@ -10,10 +10,10 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequen
 from typing import TYPE_CHECKING, Any, Self
 
 from ..model.base.errors import HeadraceError, OptionError, RequestError, brief
-from .common.engine_options import PoolingParams, SamplingParams
 from .common.inputs import EngineArgs
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Stats
 from .common.porting import no_attribute
+from .common.request_options import PoolingParams, SamplingParams
 from .common.steering import Steering
 from .core import calls, embedding
 from .core.calls import Lora, LoraArgument
@@ -113,7 +113,7 @@ class AsyncLLM:
             if channel := self._channels.pop(name, None):
                 channel.abort()
 
-    async def update_weights(self, tree: Any, *, partial: bool = False) -> None:
+    async def update_weights(self, tree: object, *, partial: bool = False) -> None:
         await self._between_steps(functools.partial(self._llm.update_weights, tree, partial=partial))
 
     async def reset_prefix_cache(self) -> None:

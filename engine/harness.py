@@ -9,7 +9,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
 from ..model.base.errors import HeadraceError, OptionError, RequestError, brief
-from .common.engine_options import SamplingParams
+from .common.request_options import SamplingParams
 from .core.calls import Lora
 from .llm import LLM, engine_of
 
@@ -44,7 +44,7 @@ class HeadraceLM(TemplateLM):
         if isinstance(pretrained, LLM) and options:
             raise OptionError(f"{min(options)} is for building an LLM, and pretrained already is one")
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
-        self._frontend = engine_of(self.llm).frontend
+        self._opened = engine_of(self.llm).opened
         # A window's last token is scored and is no input, but it has its place in the engine's context.
         self.max_length = self.llm.max_model_len - 1 if max_length is None else max_length
         if not 0 < self.max_length < self.llm.max_model_len:
@@ -52,16 +52,16 @@ class HeadraceLM(TemplateLM):
         self.max_gen_toks = max_gen_toks
         self._thinking = enable_thinking
         self._lora = lora_request
-        if self._frontend.adapters.find(lora_request) is None and options.get("lora_modules"):
+        if self._opened.adapters.find(lora_request) is None and options.get("lora_modules"):
             raise OptionError("lora_modules alone would score the base model; name the adapter in lora_request")
-        self._tokenizer = self._frontend.tokenizer
+        self._tokenizer = self._opened.tokenizer
         if not isinstance(add_bos_token, bool | None):
             raise OptionError(f"add_bos_token must be true or false, not {brief(add_bos_token)}")
         self._add_bos_token = add_bos_token
 
     @property
     def eot_token_id(self) -> int:
-        if (token := self._frontend.main_end_id) is None:
+        if (token := self._opened.main_end_id) is None:
             raise RequestError("this task needs a model with an end token")
         return token
 
@@ -71,7 +71,7 @@ class HeadraceLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return f"{self._frontend.options.tokenizer or self._frontend.model} {self._thinking}".replace("/", "__")
+        return f"{self._opened.options.tokenizer or self._opened.name} {self._thinking}".replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str):

@@ -6,21 +6,24 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import jax
 import numpy as np
 
 from ..checkpoints.saving import Format
 from ..model.base.errors import RequestError, brief
 from ..model.weights.params import Params
-from .common.engine_options import EngineOptions, PoolingParams, SamplingParams
+from .common.engine_options import EngineOptions
 from .common.inputs import EngineArgs
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Score, Stats
 from .common.porting import no_attribute
 from .common.progress import Progress, show_logs
+from .common.request_options import PoolingParams, SamplingParams
 from .common.steering import Steering
 from .core import calls, embedding, scoring
 from .core.calls import Lora, LoraArgument
 from .core.engine import Engine
-from .core.preparer import Frontend, Prepared
+from .core.opened import open_model
+from .core.preparer import Prepared
 from .core.prompts import Prompt, as_list
 from .core.scoring import Continuation
 from .text.interface import TokenizerInterface, is_many_conversations
@@ -42,16 +45,18 @@ class LLM:
         model: str | os.PathLike[str],
         tokenizer: str | os.PathLike[str] | None = None,
         *,
-        mesh: Any = None,
+        mesh: jax.sharding.Mesh | None = None,
         mesh_axis: str | None = None,
         **options: Any,
     ) -> None:
         show_logs()
         options["tokenizer"] = tokenizer
-        self._frontend = Frontend(model, EngineOptions(**options))
-        self._engine = Engine(self._frontend, mesh, mesh_axis)
+        self._opened = open_model(model, EngineOptions(**options))
+        self._engine = Engine(self._opened, mesh, mesh_axis)
         self._added = self._engine.inbox()  # the requests of `add_request`, by their ids
-        self._tokenizer = self._frontend.tokenizer_interface(self.max_model_len)
+        self._tokenizer = TokenizerInterface(
+            self._opened.tokenizer, self._opened.options.tokenizer or self._opened.name, self.max_model_len
+        )
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -64,9 +69,9 @@ class LLM:
 
     def __repr__(self) -> str:
         engine = self._engine
-        weights = "int4" if engine.form.any_int4 else np.dtype(engine.form.dtype).name
-        state = f": {engine.loop.unavailable}" if engine.loop.unavailable else ""
-        return f"LLM({self._frontend.model!r}, {weights}, max_model_len={self.max_model_len}{state})"
+        weights = "int4" if engine.weights.form.any_int4 else np.dtype(engine.weights.form.dtype).name
+        state = f": {status}" if (status := engine.weights.status.value) else ""
+        return f"LLM({self._opened.name!r}, {weights}, max_model_len={self.max_model_len}{state})"
 
     @property
     def max_model_len(self) -> int:
@@ -191,13 +196,13 @@ class LLM:
     ) -> list[list[Score]]:
         """`score` for each pair of a context and its continuations, all in the same batches."""
         listed = as_list(pairs)
-        adapter = self._frontend.adapters.find(lora_request)
+        adapter = self._opened.adapters.find(lora_request)
         groups = []
         for index, pair in enumerate(listed):
             with calls.naming(f"pair {index}", len(listed)):
                 if not isinstance(pair, list | tuple) or len(pair) != 2:
                     raise RequestError(f"expected a context and its continuations, not {brief(pair)}")
-                groups.append(scoring.prepare(self._frontend, pair[0], pair[1], self.max_model_len, steering, adapter))
+                groups.append(scoring.prepare(self._engine.preparer, pair[0], pair[1], steering, adapter))
         results = self._run([prepared for group in groups for prepared in group], "Scoring", use_tqdm)
         scores = map(scoring.score_of, results)
         return [list(itertools.islice(scores, len(group))) for group in groups]
@@ -213,8 +218,10 @@ class LLM:
         lora_request: Lora = None,
     ) -> None:
         """Queues a request, whose outputs `step` returns."""
-        adapter = self._frontend.adapters.find(lora_request)
-        prepared = self._engine.prepare(prompt, sampling_params, hidden_states, steering, adapter)
+        adapter = self._opened.adapters.find(lora_request)
+        prepared = self._engine.preparer.prepare(
+            prompt, sampling_params, hidden_states=hidden_states, steering=steering, adapter=adapter
+        )
         with self._engine.lock:
             if not isinstance(request_id, str) or request_id in self._added:
                 raise RequestError(
@@ -241,7 +248,7 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         self._engine.reset_prefix_cache()
 
-    def update_weights(self, tree: Any, *, partial: bool = False) -> None:
+    def update_weights(self, tree: object, *, partial: bool = False) -> None:
         """Copies in new weights: a `Params`, an `nnx.State`, or a mapping or pairs by Hugging Face's names.
 
         Arrays are JAX's, NumPy's or torch's. With `partial`, those that are left out stay as they are.
@@ -288,7 +295,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the checkpoint recommends, which a request with no `SamplingParams` gets."""
-        return self._frontend.default_params.clone()
+        return self._opened.default_params.clone()
 
     def _run(self, prepared: list[Prepared], title: str, use_tqdm: bool) -> list[RequestOutput]:
         engine = self._engine

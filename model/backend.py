@@ -11,20 +11,19 @@ Two conventions spare a decode step the small kernels that would sit between the
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 from jax.typing import DTypeLike
 
-from .cache import CPU_BLOCK_SIZE, GPU_BLOCK_SIZE, RecurrentState
-from .config import Activation, AttentionConfig, ModelConfig
+from .cache import CPU_BLOCK_SIZE, GPU_BLOCK_SIZE, Batch, RecurrentState, Replay, live_rows
+from .config import Activation, AttentionConfig, LayerConfig, ModelConfig
+from .weights.adapters import NO_ADAPTER
 from .weights.formats import WeightFormat
-from .weights.params import Attention, DeltaNet, Experts, LowRank
-
-if TYPE_CHECKING:
-    from .context import Context
+from .weights.params import Attention, DeltaNet, Experts, Linear, LowRank
 
 # How a program repeats its steps. On a GPU, XLA waits for the host at each loop or conditional that data decides,
 # unless that lies in a CUDA graph.
@@ -34,8 +33,10 @@ if TYPE_CHECKING:
 #   no_graphs: the same with CUDA graphs off, for a driver on which they fail
 Loops = Literal["fixed", "graph", "host", "no_graphs"]
 
+Carry = TypeVar("Carry")
+
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,CONDITIONAL,DYNAMIC_SLICE_FUSION"
-_COMPILER_OPTIONS: dict[Loops, dict[str, Any]] = {
+_COMPILER_OPTIONS: dict[Loops, dict[str, int | str]] = {
     "fixed": {"xla_gpu_graph_min_graph_size": 1},
     "graph": {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": f"{_IN_GRAPHS},WHILE"},
     "host": {},
@@ -74,7 +75,7 @@ class Backend(ABC):
         return GPU_BLOCK_SIZE if self.gpu else CPU_BLOCK_SIZE
 
     @property
-    def compiler_options(self) -> dict[str, Any]:
+    def compiler_options(self) -> dict[str, int | str]:
         return _COMPILER_OPTIONS[self.loops]
 
     @property
@@ -87,14 +88,18 @@ class Backend(ABC):
         return False
 
     def repeat(
-        self, turn: Callable[[jax.Array, Any], Any], needed: Callable[[jax.Array, Any], Any], start: Any, most: int
-    ) -> Any:
+        self,
+        turn: Callable[[jax.Array, Carry], Carry],
+        needed: Callable[[jax.Array, Carry], jax.Array],
+        start: Carry,
+        most: int,
+    ) -> Carry:
         """`carry = turn(i, carry)` for i from 0, while `needed(i, carry)`. That turns false for good, by `most`."""
 
-        def turn_if_needed(i: jax.Array, carry: Any) -> Any:
+        def turn_if_needed(i: jax.Array, carry: Carry) -> Carry:
             return lax.cond(needed(i, carry), turn, lambda _, carry: carry, i, carry)
 
-        def advance(counted: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        def advance(counted: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
             i, carry = counted
             return i + 1, turn(i, carry)
 
@@ -124,10 +129,6 @@ class Backend(ABC):
     def rounding(self) -> dict[str, bool]:
         """What it rounds to 8 bits, by the names of the engine's options."""
         return {"int8_activations": False, "int8_head": False}
-
-    def without(self, rounding: Iterable[str]) -> "Backend":
-        """With those kinds of rounding off. It runs on the same laid-out weights."""
-        return self
 
     def in_bfloat16(self) -> "Backend":
         """With a bfloat16 cache beside bfloat16 weights."""
@@ -256,3 +257,59 @@ class Backend(ABC):
     @abstractmethod
     def logsumexp(self, x: jax.Array) -> jax.Array:
         """[rows]."""
+
+
+class Context(struct.PyTreeNode):
+    """What the layers of one kind share in a step, and pass on to the operations."""
+
+    batch: Batch | None  # None when the rows are one whole sequence, and nothing is cached
+    table: jax.Array | None
+    rotation: tuple[jax.Array, ...]  # RoPE's cosines and sines, in an attention layer
+    live: jax.Array | None  # int32 []: the rows from here on are padding
+    rows: int = struct.field(pytree_node=False)
+    config: ModelConfig = struct.field(pytree_node=False)
+    layer: LayerConfig = struct.field(pytree_node=False)
+    backend: Backend = struct.field(pytree_node=False)
+    block_size: int = struct.field(pytree_node=False)
+    replay: Replay | None = None  # None if the recurrent state has no records
+    adapter_places: jax.Array | None = None  # int32 [rows], if the layers have adapters
+
+    @staticmethod
+    def of_batch(
+        config: ModelConfig,
+        batch: Batch,
+        table: jax.Array,
+        backend: Backend,
+        block_size: int,
+        layer: LayerConfig | None = None,
+        max_len: int = 0,
+    ) -> "Context":
+        """`layer` is by default the model's first."""
+        layer = layer or config.layers[0]
+        rotation = _rotation(layer, batch.positions, max_len, backend)
+        rows = len(batch.positions)
+        return Context(batch, table, rotation, live_rows(batch.slots), rows, config, layer, backend, block_size)
+
+    @staticmethod
+    def of_sequence(config: ModelConfig, length: int, backend: Backend, layer: LayerConfig) -> "Context":
+        rotation = _rotation(layer, jnp.arange(length), length, backend)
+        return Context(None, None, rotation, None, length, config, layer, backend, backend.block_size)
+
+    @property
+    def attention(self) -> AttentionConfig:
+        assert isinstance(self.layer.mixer, AttentionConfig)
+        return self.layer.mixer
+
+    def with_adapters(self, y: jax.Array, x: jax.Array, layer: Linear) -> jax.Array:
+        """y: float32, the product of x with the layer's matrix. Both may have spare rows."""
+        if layer.low_rank is None:
+            return y
+        assert self.adapter_places is not None
+        places = jnp.pad(self.adapter_places, (0, max(len(x) - self.rows, 0)), constant_values=NO_ADAPTER)
+        return self.backend.add_low_rank(y, x, layer.low_rank, places[: len(x)])
+
+
+def _rotation(layer: LayerConfig, positions: jax.Array, max_len: int, backend: Backend) -> tuple[jax.Array, ...]:
+    if not isinstance(layer.mixer, AttentionConfig):
+        return ()
+    return backend.rotation(layer.mixer.for_context(max_len), positions)

@@ -1,13 +1,12 @@
 """The preallocated cache, and the batch that tells a step where its tokens belong in it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from .config import AttentionConfig, LayerConfig, ModelConfig
 
@@ -35,28 +34,25 @@ class RecurrentState(struct.PyTreeNode):
     conv_state: jax.Array
     records: Records | None = None
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """Pickles of release 0.1.0 have `window` for `conv_state`."""
-        vars(self).update({"conv_state" if name == "window" else name: value for name, value in fields.items()})
+
+Pool = jax.Array | RecurrentState | None  # a layer's
+Index = ArrayLike | tuple[ArrayLike | slice, ...]
 
 
 class PagedCache(struct.PyTreeNode):
+    """Keys, values and recurrent state."""
+
     # An attention layer has KV pages: [pages, block, 2, KV heads, head dim], keys before values. One that reads
     # another's has None.
-    layers: tuple[jax.Array | RecurrentState | None, ...]
+    layers: tuple[Pool, ...]
     # int32 [slots, pages of the longest context]. Each step notes here where it put its own tokens, so the host
     # never sends a table whose size follows the context limit.
     page_table: jax.Array
     block_size: int = struct.field(pytree_node=False)
     pending: jax.Array | None = None  # int32 [slots]: the records that count, if the layers have any
-    tokens: jax.Array | None = None  # int32 [pages, block]: the ids themselves, if there is a drafter
-    draft: Any = None  # what that drafter keeps
     # Like `page_table`, for sliding layers whose pages are freed behind the window. With None they use that table too.
     window_table: jax.Array | None = None
     max_len: int = struct.field(pytree_node=False, default=0)
-    adapters: Any = (
-        None  # `Adapters`, in an engine that takes LoRA. Like the rest, they can be made again from the host
-    )
 
     @property
     def most_records(self) -> int:
@@ -70,13 +66,14 @@ class PagedCache(struct.PyTreeNode):
             return self
         return self.replace(pending=write(self.pending, slots, self.pending[slots] - counts))
 
-    def with_pages(self, slots: jax.Array, positions: jax.Array, pages: jax.Array) -> "PagedCache":
-        return self.replace(page_table=write(self.page_table, (slots, positions // self.block_size), pages))
-
-    def with_window_pages(self, slots: jax.Array, positions: jax.Array, pages: jax.Array) -> "PagedCache":
-        if self.window_table is None:
-            return self
-        return self.replace(window_table=write(self.window_table, (slots, positions // self.block_size), pages))
+    def with_pages(
+        self, slots: jax.Array, positions: jax.Array, pages: jax.Array, window_pages: jax.Array | None = None
+    ) -> "PagedCache":
+        entries = slots, positions // self.block_size
+        cache = self.replace(page_table=write(self.page_table, entries, pages))
+        if self.window_table is None or window_pages is None:
+            return cache
+        return cache.replace(window_table=write(self.window_table, entries, window_pages))
 
     def seen_by(self, layer: LayerConfig, batch: "Batch") -> tuple["Batch", jax.Array]:
         """The batch with that layer's own pages, and their table."""
@@ -87,16 +84,6 @@ class PagedCache(struct.PyTreeNode):
 
     def pages_of(self, slots: jax.Array, positions: jax.Array) -> jax.Array:
         return read(self.page_table, (slots, positions // self.block_size), jnp.int32)
-
-    def with_tokens(self, slots: jax.Array, positions: jax.Array, tokens: jax.Array) -> "PagedCache":
-        if self.tokens is None:
-            return self
-        pages = jnp.where(slots == NO_SLOT, -1, self.pages_of(slots, positions))
-        return self.replace(tokens=write(self.tokens, (pages, positions % self.block_size), tokens))
-
-    def tokens_at(self, slots: jax.Array, positions: jax.Array) -> jax.Array:
-        assert self.tokens is not None
-        return read(self.tokens, (self.pages_of(slots, positions), positions % self.block_size), jnp.int32)
 
 
 class Blocks(struct.PyTreeNode):
@@ -150,20 +137,6 @@ class Batch(struct.PyTreeNode):
     blocks: Blocks | None = None  # None in a decode step
     runs: Runs | None = None  # None if each decoding row is a sequence of its own. A batch with runs has no blocks
 
-    @staticmethod
-    def of_runs(cache: PagedCache, slots: jax.Array, positions: jax.Array, lengths: jax.Array, width: int) -> "Batch":
-        """For each slot, so many of the cache's own `tokens` from a position on."""
-        lengths = jnp.where(slots == NO_SLOT, 0, lengths)
-        ends = jnp.cumsum(lengths)
-        runs = Runs(jnp.where(lengths > 0, slots, NO_SLOT), ends - lengths, lengths, width)
-        rows = jnp.arange(len(slots) * width)
-        run = jnp.minimum((rows[:, None] >= ends).sum(1), len(slots) - 1)
-        live = rows < ends[-1]
-        slots = jnp.where(live, slots[run], NO_SLOT)
-        positions = jnp.where(live, positions[run] + rows - runs.starts[run], 0)
-        tokens = jnp.where(live, cache.tokens_at(slots, positions), 0)
-        return Batch(tokens, positions, slots, cache.pages_of(slots, positions), ends[-1], runs=runs)
-
     def decoding(self, most: int) -> Runs:
         """`most` is the number of slots."""
         if self.runs is not None:
@@ -175,7 +148,7 @@ class Batch(struct.PyTreeNode):
 
 def make_cache(
     config: ModelConfig,
-    dtype: Any,
+    dtype: DTypeLike,
     *,
     pages: int,
     slots: int,
@@ -193,7 +166,7 @@ def make_cache(
     # XLA's CPU backend widens a bfloat16 array to update it, which copies the whole pool. It leaves integers alone.
     stored = jnp.uint16 if on_cpu and dtype == jnp.bfloat16 else dtype
 
-    def pool(layer: LayerConfig) -> jax.Array | RecurrentState | None:
+    def pool(layer: LayerConfig) -> Pool:
         if isinstance(a := layer.mixer, AttentionConfig):
             count = window_pages if a.window and window_pages is not None else pages
             return allocate((count, block_size, 2, a.kv_heads, a.head_dim), stored) if a.kv_layer is None else None
@@ -212,11 +185,17 @@ def make_cache(
     return PagedCache(pools, table, block_size, pending, window_table=window_table, max_len=max_len)
 
 
-def read(pool: jax.Array, index: Any, dtype: Any) -> jax.Array:
+def read(pool: jax.Array, index: Index, dtype: DTypeLike) -> jax.Array:
     """`pool[index]` as `dtype`, which the pool may hold as raw bits. An index out of range reads another entry."""
     return lax.bitcast_convert_type(pool.at[index].get(mode="clip", wrap_negative_indices=False), dtype)
 
 
-def write(pool: jax.Array, index: Any, values: jax.Array) -> jax.Array:
+def write(pool: jax.Array, index: Index, values: jax.Array) -> jax.Array:
     """Sets `pool[index]`, skipping negative indices."""
     return pool.at[index].set(lax.bitcast_convert_type(values, pool.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def live_rows(slots: jax.Array) -> jax.Array:
+    """The number of rows up to the last that has a slot."""
+    ends = jnp.arange(1, len(slots) + 1, dtype=jnp.int32)
+    return jnp.where(slots == NO_SLOT, 0, ends).max()

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from .backend import Backend, total
-from .cache import FOLD, NO_SLOT, Batch, PagedCache, RecurrentState, Replay, write
+from .backend import Backend, Context, total
+from .cache import FOLD, Batch, PagedCache, Pool, Replay, write
 from .config import LayerConfig, ModelConfig
-from .context import Context
 from .layers.attention import attention
 from .layers.deltanet import deltanet
 from .layers.experts import experts
@@ -19,21 +18,18 @@ from .layers.linear import matmul
 from .layers.mlp import mlp
 from .layers.norm import add_norm, norm
 from .weights import parallel
-from .weights.adapters import NO_ADAPTER
 from .weights.params import Attention, DeltaNet, Layer, Params
 
-# When the rows are one whole sequence nothing is cached, and a pool is None or another layer's keys and values.
-Pool = jax.Array | RecurrentState | None
 _MIXERS: dict[type, Any] = {Attention: attention, DeltaNet: deltanet}
 
 
 class Probe(struct.PyTreeNode):
-    """What a step does to the residual stream after each layer: it steers some slots' rows, then records all rows."""
+    """What a step does to the residual stream after each layer: it steers some slots' rows, then returns all rows."""
 
-    data: Any
+    data: object
     steered: jax.Array  # bool [slots]
-    function: Callable[[jax.Array, int, Any], jax.Array] | None = struct.field(pytree_node=False)
-    layers: tuple[int, ...] = struct.field(pytree_node=False)  # those to record, in order
+    function: Callable[[jax.Array, int, object], jax.Array] | None = struct.field(pytree_node=False)
+    layers: tuple[int, ...] = struct.field(pytree_node=False)  # those to return, in order
 
 
 def step(
@@ -42,26 +38,24 @@ def step(
     batch: Batch,
     backend: Backend,
     probe: Probe | None = None,
+    *,
     x: jax.Array | None = None,
+    adapter_places: jax.Array | None = None,
 ) -> tuple[PagedCache, jax.Array, list[jax.Array]]:
     """Runs decoding rows, and the prompt tokens of `batch.blocks` beside them.
 
-    x, if given, begins the residual stream in place of the tokens' embeddings.
+    x, if given, begins the residual stream in place of the tokens' embeddings. adapter_places: [rows], for
+    parameters that have adapters attached.
     Returns the cache, the final states [rows, hidden], and the residual stream [rows, hidden] of each probed layer.
     """
     cache = cache.with_pages(batch.slots, batch.positions, batch.pages)
-    cache = cache.with_tokens(batch.slots, batch.positions, batch.tokens)
     cache, replay = plan_records(cache, batch, backend)
     config = params.config
-    places = None
-    if cache.adapters:
-        params = params.replace(layers=cache.adapters.attached_to(params.layers))
-        places = jnp.where(batch.slots == NO_SLOT, NO_ADAPTER, cache.adapters.places[batch.slots])
 
     def context_of(kind: LayerConfig) -> Context:
         own_batch, table = cache.seen_by(kind, batch)
         context = Context.of_batch(config, own_batch, table, backend, cache.block_size, kind, cache.max_len)
-        return context.replace(replay=replay, adapter_places=places)
+        return context.replace(replay=replay, adapter_places=adapter_places)
 
     contexts = _for_each_layer(config, context_of)
     # A norm is fused with the addition before it, so each layer ends with the norm that the next begins with.
@@ -70,7 +64,7 @@ def step(
     inputs = _layer_inputs(params, batch.tokens, x, backend)
     x, normed = add_norm(x, None, first_norm, params.dtype, contexts[0])
     pools = list(cache.layers)
-    recorded = []
+    probed = []
     for index, (weights, context, next_norm) in enumerate(zip(params.layers, contexts, norms, strict=True)):
         owner = index if context.layer.kv_layer is None else context.layer.kv_layer
         pools[owner], x, normed = _jitted_layer(weights, pools[owner], x, normed, next_norm, inputs[index], context)
@@ -78,8 +72,8 @@ def step(
             x = _steer(x, index, probe, batch.slots)
             x, normed = add_norm(x, None, next_norm, params.dtype, context)
         if probe and index in probe.layers:
-            recorded.append(x)
-    return cache.replace(layers=tuple(pools)), normed[: len(x)], recorded
+            probed.append(x)
+    return cache.replace(layers=tuple(pools)), normed[: len(x)], probed
 
 
 def _for_each_layer(config: ModelConfig, make: Callable[[LayerConfig], Context]) -> list[Context]:

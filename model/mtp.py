@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from . import decoder
 from .backend import Backend
-from .cache import Batch, PagedCache
-from .context import live_rows
+from .cache import Batch, PagedCache, live_rows
 from .layers.inputs import embed
 from .layers.linear import matmul
 from .weights.params import DraftHead, Params

@@ -1,5 +1,6 @@
 """What the scheduler works with: its limits, the sequences that it serves, and the plan of one call."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ class Limits:
     decode_steps: int  # the most in one call; at most block_size
     recurrent: bool = False  # a prefix can be reused only as far as a snapshot of its state
     spare_slots: int = 0  # beyond `slots`, so that a full batch leaves room for snapshots
-    window: int | None = None  # of sliding layers that have pages of their own: see `windows.py`
+    window: int | None = None  # of sliding layers that have pages of their own: see `PagePool`
     window_pages: int = 0  # enough for a window and two blocks or, with no chunking, for the longest sequence
     adapters: int = 0  # different ones among the running sequences
     # With more than so many kept only for reuse, the oldest gives way before one that was never used. None: no limit.
@@ -49,8 +50,8 @@ class Sequence:
     lost: int = 0  # positions that it had when it was last preempted
     overtaken: int = 0  # by later arrivals, while it waited
     slot: int | None = None
-    pages: list[int] = field(default_factory=list)
-    window_pages: dict[int, int] = field(default_factory=dict)  # by block, in order
+    pages: dict[int, int] = field(default_factory=dict)  # by block, in order
+    window_pages: dict[int, int] = field(default_factory=dict)
     computed: int = 0  # positions that are in the cache, or will be when the calls in flight end
     awaited: int = 0  # tokens that the calls in flight will sample
     prefilled: bool = False  # its last chunk is planned
@@ -86,8 +87,8 @@ class Row(NamedTuple):
     snapshots: tuple[tuple[int, int], ...] = ()  # a position, and the slot that gets a copy of the state before it
     shared: list[int] | None = None  # in the first chunk after an admission: the pages before `start`
     # Like `pages` and `shared`, for sliding layers. Those that have expired are 0.
-    window_pages: tuple[int, ...] = ()
-    shared_window: tuple[int, ...] = ()
+    window_pages: list[int] | None = None
+    shared_window: list[int] | None = None
 
     @property
     def end(self) -> int:
@@ -110,3 +111,13 @@ class Plan(NamedTuple):
     @property
     def rows(self) -> list[Row]:
         return self.decodes + self.chunks
+
+    @property
+    def sampled_rows(self) -> list[Row]:
+        """Those that get tokens, in the order of the results."""
+        return self.decodes + [row for row in self.chunks if row.new_tokens]
+
+    def offsets(self) -> list[tuple[Row, int]]:
+        """Each row, with where it begins in the batch."""
+        counts = [1] * len(self.decodes) + [row.count for row in self.chunks]
+        return list(zip(self.rows, itertools.accumulate(counts, initial=0), strict=False))

@@ -8,8 +8,16 @@ what is kept only for reuse grows into the unused ones only up to a limit.
 """
 
 import hashlib
+import sys
 from array import array
 from collections import OrderedDict
+
+from .plan import Sequence
+
+
+def blocks_behind(window: int, block_size: int) -> int:
+    """How many earlier blocks the tokens of a block may see."""
+    return -(-(window - 1) // block_size)
 
 
 def extend_keys(keys: list[bytes], salt: bytes, tokens: list[int], block_size: int) -> None:
@@ -36,10 +44,18 @@ class _Pool:
 
 
 class PagePool(_Pool):
-    """Each page is empty, held by one or more sequences, or idle: held by none, with contents that may be of use."""
+    """Each page is empty, held by one or more sequences, or idle: held by none, with contents that may be of use.
 
-    def __init__(self, count: int, most_kept: int | None = None) -> None:
+    Sliding layers have a second pool, with a `window` and the same keys. A sequence gives those pages back as its
+    window moves on, and a prefix can be reused where the window before its end is still there.
+    """
+
+    def __init__(self, count: int, block_size: int, most_kept: int | None = None, window: int | None = None) -> None:
         super().__init__(count, most_kept)
+        self.count = count
+        self._block_size = block_size
+        self._window = window
+        self._behind = blocks_behind(window, block_size) if window else sys.maxsize
         self.holders: dict[int, int] = {}
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.by_key: dict[bytes, int] = {}
@@ -49,20 +65,83 @@ class PagePool(_Pool):
     def free(self) -> int:
         return len(self.empty) + len(self.idle)
 
-    def take(self) -> int:
-        page = self._take_empty(len(self.idle))
+    def table(self, sequence: Sequence) -> dict[int, int]:
+        """Its pages in this pool, for a run of blocks with no gap."""
+        return sequence.window_pages if self._window else sequence.pages
+
+    def pages(self, sequence: Sequence, start: int, end: int) -> list[int]:
+        """Those that hold these positions, with 0 for one that it has given back."""
+        table = self.table(sequence)
+        return [table.get(block, 0) for block in range(start // self._block_size, -(-end // self._block_size))]
+
+    def missing(self, sequence: Sequence, positions: int) -> range:
+        """The blocks that it needs pages for, to hold so many positions."""
+        table = self.table(sequence)
+        first = next(reversed(table)) + 1 if table else sequence.computed // self._block_size
+        return range(first, -(-positions // self._block_size))
+
+    def reserve(self, sequence: Sequence, positions: int) -> None:
+        for block in self.missing(sequence, positions):
+            page = self._take_empty(len(self.idle))
+            if page is None:
+                page, _ = self.idle.popitem(last=False)
+            if page in self._keys:
+                del self.by_key[self._keys.pop(page)]
+            self.holders[page] = 1
+            self.table(sequence)[block] = page
+
+    def prefix_ends(self, keys: list[bytes]) -> set[int]:
+        """The counts of these blocks after which a sequence can start."""
+        ends = {0}
+        run = 0  # of blocks that are there
+        for count, key in enumerate(keys, 1):
+            run = run + 1 if key in self.by_key else 0
+            if run >= min(self._behind, count):
+                ends.add(count)
+        return ends
+
+    def prefix(self, sequence: Sequence, blocks: int) -> dict[int, int]:
+        """The table that it would have, if it started after so many blocks."""
+        return {block: self.by_key[sequence.keys[block]] for block in range(max(blocks - self._behind, 0), blocks)}
+
+    def free_beside(self, sequence: Sequence, blocks: int) -> int:
+        """The pages that would be free once it shared that prefix."""
+        return self.free - sum(page in self.idle for page in self.prefix(sequence, blocks).values())
+
+    def share(self, sequence: Sequence, blocks: int) -> None:
+        for block, page in self.prefix(sequence, blocks).items():
+            self.idle.pop(page, None)
+            self.holders[page] = self.holders.get(page, 0) + 1
+            self.table(sequence)[block] = page
+
+    def remember(self, sequence: Sequence, block: int) -> None:
+        """Offers a whole block to later prompts. If another page has the same contents, that stays the shared one."""
+        key = sequence.keys[block]
+        page = self.table(sequence).get(block)
+        twin = self.by_key.get(key)
         if page is None:
-            page, _ = self.idle.popitem(last=False)
-        if page in self._keys:
-            del self.by_key[self._keys.pop(page)]
-        self.holders[page] = 1
-        return page
+            return
+        if twin is None:
+            self.by_key[key] = page
+            self._keys[page] = key
+        elif twin in self.idle:
+            self.idle.move_to_end(twin)
 
-    def share(self, page: int) -> None:
-        self.idle.pop(page, None)
-        self.holders[page] = self.holders.get(page, 0) + 1
+    def slide(self, sequence: Sequence) -> None:
+        """Takes back the pages that no later call can read."""
+        surely_computed = min(sequence.computed, len(sequence.tokens) - 1)  # drafts in flight may be rejected
+        oldest = surely_computed // self._block_size - self._behind
+        table = self.table(sequence)
+        while table and (block := next(iter(table))) < oldest:
+            self._release(table.pop(block))
 
-    def release(self, page: int) -> None:
+    def release(self, sequence: Sequence) -> None:
+        """From the last, so that a prefix outlives what follows it."""
+        table = self.table(sequence)
+        while table:
+            self._release(table.popitem()[1])
+
+    def _release(self, page: int) -> None:
         self.holders[page] -= 1
         if not self.holders[page]:
             del self.holders[page]
@@ -70,15 +149,6 @@ class PagePool(_Pool):
                 self.idle[page] = None
             else:
                 self.empty.append(page)
-
-    def remember(self, key: bytes, page: int) -> None:
-        """If another page has the same contents, it stays the one that is shared."""
-        twin = self.by_key.get(key)
-        if twin is None:
-            self.by_key[key] = page
-            self._keys[page] = key
-        elif twin in self.idle:
-            self.idle.move_to_end(twin)
 
     def forget(self) -> None:
         self.empty += self.idle

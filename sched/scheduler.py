@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 from .plan import Limits, Plan, Row, Sequence
 from .pools import PagePool, SlotPool, extend_keys
-from .windows import NoWindow, Window
 
 # While a request waits for memory, later ones that need less may be admitted first. After this many have, no more are.
 # A request that was preempted is never overtaken.
@@ -33,8 +32,7 @@ class Scheduler:
     @property
     def cache_usage(self) -> float:
         """The share of the pages that running sequences hold, in the fuller pool."""
-        of_window = len(self.window.pages.holders) / (self.limits.window_pages or 1)
-        return max(len(self.pages.holders) / self.limits.pages, of_window)
+        return max(len(pool.holders) / pool.count for pool in self.pools)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -48,8 +46,9 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """Plans the next call. None means that nothing can run until a call in flight has come back."""
-        for sequence in self.running if self.limits.window else ():
-            self.window.slide(sequence)
+        if self.window_pages:
+            for sequence in self.running:
+                self.window_pages.slide(sequence)
         decoding = self._make_room_to_decode()
         if decoding is None or not all(sequence.reach for sequence in decoding):
             return None
@@ -68,7 +67,7 @@ class Scheduler:
             count = min(most_tokens, sequence.reach)
             decodes.append(self._advance(sequence, count, new_tokens=count))
         self.calls_in_flight += 1
-        return Plan(list(map(self.window.with_pages, decodes)), list(map(self.window.with_pages, chunks)), drafts)
+        return Plan(decodes, chunks, drafts)
 
     def update(self, results: list[tuple[Row, list[int]]]) -> None:
         """Takes the tokens of the oldest call in flight. The caller then finishes the sequences that stopped."""
@@ -86,14 +85,18 @@ class Scheduler:
 
     def _start_empty(self) -> None:
         limits = self.limits
-        self.pages = PagePool(limits.pages, limits.kept_pages)
-        self.window = Window(limits) if limits.window else NoWindow()
+        self.pages = PagePool(limits.pages, limits.block_size, limits.kept_pages)
+        self.window_pages: PagePool | None = None
+        self.pools = [self.pages]
+        if limits.window:
+            self.window_pages = PagePool(limits.window_pages, limits.block_size, limits.kept_pages, limits.window)
+            self.pools.append(self.window_pages)
         self.slots = SlotPool(limits.all_slots, limits.kept_snapshots)
         self.calls_in_flight = 0
 
     def forget_prefixes(self) -> None:
-        self.pages.forget()
-        self.window.pages.forget()
+        for pool in self.pools:
+            pool.forget()
         self.slots.forget()
 
     def _make_room_to_decode(self) -> list[Sequence] | None:
@@ -103,7 +106,6 @@ class Scheduler:
             if self._pages_reach([(s, s.computed + 1) for s in decoding]):
                 for sequence in decoding:
                     self._reserve(sequence, sequence.computed + 1)
-                    self.window.reserve(sequence, sequence.computed + 1)
                 return decoding
             if self.calls_in_flight:
                 return None  # recomputing needs every token, and the call may free pages anyway
@@ -117,7 +119,7 @@ class Scheduler:
         """
         chunks = []
         for sequence in [s for s in self.running if not s.prefilled]:
-            room = min(budget, self.window.room([], spare=0))
+            room = self._room(budget, sequence, shared=0, spare=0)
             count = self._chunk_size(len(sequence.tokens) - sequence.computed, room)
             if count:
                 chunks.append(self._advance_prompt(sequence, count, source=sequence.slot))
@@ -133,16 +135,17 @@ class Scheduler:
             if self._another_group_runs(sequence) or self._adapter_must_wait(sequence):
                 break
             shared, cached_blocks = self._find_prefix(sequence)
-            room = min(budget, self.window.room(sequence.keys[: len(shared)], spare=len(self.running)))
-            count = self._chunk_size(len(sequence.tokens) - len(shared) * self.limits.block_size, room)
+            room = self._room(budget, sequence, shared, spare=len(self.running))
+            count = self._chunk_size(len(sequence.tokens) - shared * self.limits.block_size, room)
             if not count:
                 break
-            held_by_others = sum(page in self.pages.holders for page in shared)
-            needed = self._missing_pages(sequence, len(sequence.tokens)) - held_by_others
+            held_by_others = sum(page in self.pages.holders for page in self.pages.prefix(sequence, shared).values())
+            needed = len(self.pages.missing(sequence, len(sequence.tokens))) - held_by_others
             if self._has_room(sequence, needed):
                 source = self._admit(sequence, shared, cached_blocks)
                 row = self._advance_prompt(sequence, count, source)
-                chunks.append(row._replace(shared=shared))
+                pages, window_pages = self._pages_of(sequence, 0, row.start)
+                chunks.append(row._replace(shared=pages, shared_window=window_pages))
                 budget -= count
                 for earlier in passed:
                     earlier.overtaken += 1
@@ -151,6 +154,15 @@ class Scheduler:
             if any(earlier.lost or earlier.overtaken >= _MOST_OVERTAKES for earlier in passed):
                 break
         return chunks
+
+    def _room(self, budget: int, sequence: Sequence, shared: int, spare: int) -> int:
+        """The tokens that its chunk may have, if it first shares so many blocks and leaves `spare` window pages.
+
+        Those are taken a chunk at a time, so a long prompt never holds more than a window and a chunk.
+        """
+        if self.window_pages is None:
+            return budget
+        return min(budget, max(self.window_pages.free_beside(sequence, shared) - spare, 0) * self.limits.block_size)
 
     def _another_group_runs(self, sequence: Sequence) -> bool:
         return sequence.group is not None and any(other.group not in (None, sequence.group) for other in self.running)
@@ -169,36 +181,31 @@ class Scheduler:
         positions = len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable
         return sequence.keys[: positions // self.limits.block_size]
 
-    def _find_prefix(self, sequence: Sequence) -> tuple[list[int], int]:
-        """The pages that it can start after, and how many of its blocks are in the cache."""
+    def _find_prefix(self, sequence: Sequence) -> tuple[int, int]:
+        """How many of its blocks it can start after, and how many are in the cache."""
         keys = list(itertools.takewhile(lambda key: key in self.pages.by_key, self._reusable_keys(sequence)))
-        usable = len(keys)
-        ends = self.window.prefix_ends(keys)
-        while usable and not (usable in ends and self._has_state(keys[usable - 1])):
-            usable -= 1
-        return [self.pages.by_key[key] for key in keys[:usable]], len(keys)
+        ends = set.intersection(*(pool.prefix_ends(keys) for pool in self.pools))
+        return max(end for end in ends if not end or self._has_state(keys[end - 1])), len(keys)
 
     def _has_state(self, key: bytes) -> bool:
         """A recurrent model can start only where there is a snapshot."""
         return not self.limits.recurrent or key in self.slots.snapshots
 
-    def _admit(self, sequence: Sequence, shared: list[int], cached_blocks: int) -> int | None:
+    def _admit(self, sequence: Sequence, shared: int, cached_blocks: int) -> int | None:
         """Gives it its pages and a slot. Returns the slot of the snapshot that it starts from, if any."""
         del self.waiting[sequence]
         self.running[sequence] = None
-        for page in shared:
-            self.pages.share(page)
-        sequence.pages = list(shared)
-        self.window.share(sequence, len(shared))
-        sequence.computed = len(shared) * self.limits.block_size
-        self._reserve(sequence, len(sequence.tokens))
+        for pool in self.pools:
+            pool.share(sequence, shared)
+        sequence.computed = shared * self.limits.block_size
+        self.pages.reserve(sequence, len(sequence.tokens))
         self.recomputed_tokens += max(sequence.lost - sequence.computed, 0)
         if sequence.cached is None:
             sequence.cached = sequence.computed
         source = None
         if self.limits.recurrent and sequence.salt is not None:
             if shared:
-                key = sequence.keys[len(shared) - 1]
+                key = sequence.keys[shared - 1]
                 self.slots.snapshots.move_to_end(key)
                 source = self.slots.snapshots[key]
             sequence.branches = self._branches(sequence, cached_blocks)
@@ -245,7 +252,7 @@ class Scheduler:
         return max(itertools.accumulate(change))
 
     def _unshared_pages(self, sequence: Sequence) -> int:
-        return sum(self.pages.holders[page] == 1 for page in sequence.pages)
+        return sum(self.pages.holders[page] == 1 for page in sequence.pages.values())
 
     def _chunk_size(self, rest: int, budget: int) -> int:
         """Prompts are cut only at block boundaries, so their blocks are the same whatever runs beside them."""
@@ -274,7 +281,7 @@ class Scheduler:
 
     def _pages_reach(self, ends: list[tuple[Sequence, int]]) -> bool:
         """Whether each sequence can have pages for so many positions."""
-        return sum(itertools.starmap(self._missing_pages, ends)) <= self.pages.free and self.window.suffice(ends)
+        return all(sum(len(pool.missing(*end)) for end in ends) <= pool.free for pool in self.pools)
 
     def _advance_prompt(self, sequence: Sequence, count: int, source: int | None) -> Row:
         """Plans a chunk, and offers the blocks that it completes to later prompts."""
@@ -285,8 +292,8 @@ class Scheduler:
         snapshots = []
         for block in range(row.start // block_size, min(row.end // block_size, len(sequence.keys))):
             key = sequence.keys[block]
-            self.pages.remember(key, sequence.pages[block])
-            self.window.remember(sequence, block)
+            for pool in self.pools:
+                pool.remember(sequence, block)
             if block + 1 in sequence.branches and key not in self.slots.snapshots and self.slots.free:
                 slot = self.slots.take()
                 self.slots.snapshots[key] = slot
@@ -297,19 +304,18 @@ class Scheduler:
         assert sequence.slot is not None
         start = sequence.computed
         self._reserve(sequence, start + count)
-        self.window.reserve(sequence, start + count)
         sequence.computed += count
         sequence.awaited += new_tokens
-        first_page = start // self.limits.block_size
-        last_page = (start + count - 1) // self.limits.block_size
-        return Row(sequence, sequence.slot, start, count, sequence.pages[first_page : last_page + 1], new_tokens)
+        pages, window_pages = self._pages_of(sequence, start, start + count)
+        return Row(sequence, sequence.slot, start, count, pages, new_tokens, window_pages=window_pages)
 
-    def _missing_pages(self, sequence: Sequence, positions: int) -> int:
-        return max(-(-positions // self.limits.block_size) - len(sequence.pages), 0)
+    def _pages_of(self, sequence: Sequence, start: int, end: int) -> tuple[list[int], list[int]]:
+        window_pages = self.window_pages.pages(sequence, start, end) if self.window_pages else []
+        return self.pages.pages(sequence, start, end), window_pages
 
     def _reserve(self, sequence: Sequence, positions: int) -> None:
-        while len(sequence.pages) * self.limits.block_size < positions:
-            sequence.pages.append(self.pages.take())
+        for pool in self.pools:
+            pool.reserve(sequence, positions)
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence]
@@ -317,16 +323,13 @@ class Scheduler:
             # The next turn of a conversation begins with this output. Its last token was never run.
             known = len(sequence.keys)
             extend_keys(sequence.keys, sequence.salt, sequence.tokens[:-1], self.limits.block_size)
-            for block in range(known, min(len(sequence.keys), len(sequence.pages))):
-                self.pages.remember(sequence.keys[block], sequence.pages[block])
-                self.window.remember(sequence, block)
-        self.window.release(sequence)
-        for page in reversed(sequence.pages):  # so that a prefix outlives what follows it
-            self.pages.release(page)
+            for pool, block in itertools.product(self.pools, range(known, len(sequence.keys))):
+                pool.remember(sequence, block)
+        for pool in self.pools:
+            pool.release(sequence)
         if sequence.slot is not None:
             self.slots.empty.append(sequence.slot)
         sequence.slot = None
-        sequence.pages = []
 
     def _requeue(self, sequence: Sequence) -> None:
         sequence.lost = sequence.computed

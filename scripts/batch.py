@@ -12,7 +12,7 @@ from ..engine.batch.identity import is_legacy
 from ..engine.batch.job import Job
 from ..engine.batch.options import BatchOptions, ClusterOptions
 from ..engine.common.engine_options import EngineOptions
-from ..engine.core.preparer import Frontend
+from ..engine.core.opened import open_model
 from . import flags
 
 log = logging.getLogger("headrace")
@@ -39,8 +39,8 @@ def run(values: flags.Values) -> int:
     params = SamplingParams(**flags.sampling_settings(values))
     engine = EngineOptions(**flags.engine_options(values))
     cluster = ClusterOptions(**flags.given(values, ClusterOptions))
-    frontend = Frontend(flags.model_name(values), engine, legacy=is_legacy(values.output, options))
-    settings = frontend, values.input, params, options
+    opened = open_model(flags.model_name(values), engine, legacy=is_legacy(values.output, options))
+    settings = opened, values.input, params, options
     job = RayJob(*settings, cluster) if cluster.ray_address else Job(*settings)
     summary = job.summary
     if values.check:

@@ -4,9 +4,10 @@ import datetime
 
 from absl import flags as absl_flags
 
+from ..engine.common.progress import human
 from ..engine.device import cache_folder
-from ..engine.device.cache_folder import KERNELS, PARTIAL, PROGRAMS, WEIGHTS, CachedFile
-from ..engine.device.planner import human
+from ..engine.device.cache_folder import KERNELS, PROGRAMS, WEIGHTS, CachedFile
+from ..model.base.disk import PARTIAL
 from . import flags
 
 

@@ -158,5 +158,5 @@ def _speed(llm: LLM, result: RequestOutput) -> str:
     if stats.draft_tokens:  # a step then yields several tokens, and its bytes are not known
         return f"{line}, with {stats.accepted_tokens / stats.draft_tokens:.0%} of drafted tokens accepted so far"
     steps = [[prompt + step for length in lengths if step < length] for step in range(1, max(lengths))]
-    moved = sum(map(engine_of(llm).capacity.decode_bytes, steps))
+    moved = sum(map(engine_of(llm).layout.decode_bytes, steps))
     return f"{line}, {moved / seconds / 1e9:,.1f} GB/s"

@@ -10,8 +10,8 @@ from ..checkpoints import saving
 from ..checkpoints.tensors import Tensors
 from ..engine import OptionError
 from ..engine.common.engine_options import EngineOptions
-from ..engine.core.preparer import Frontend
-from ..engine.device.planner import human
+from ..engine.common.progress import human
+from ..engine.core.opened import open_model
 from . import flags
 
 log = logging.getLogger("headrace")
@@ -40,12 +40,12 @@ def output(values: flags.Values) -> str:
 
 def run(values: flags.Values) -> int:
     target = saving.check_target(output(values), values.overwrite)
-    frontend = Frontend(flags.model_name(values), EngineOptions(**flags.given(values, EngineOptions)))
-    tensors = Tensors(frontend.checkpoint)
+    opened = open_model(flags.model_name(values), EngineOptions(**flags.given(values, EngineOptions)))
+    tensors = Tensors(opened.checkpoint)
     log.info("Converting %s of weights", human(tensors.size_in_bytes))
     named = itertools.chain(((name, tensors.read(name)) for name in tensors.names), tensors.spare())
     saving.save(
-        named, tensors.config, frontend.checkpoint, frontend.tokenizer_source, target, values.overwrite, values.format
+        named, tensors.config, opened.checkpoint, opened.tokenizer_source, target, values.overwrite, values.format
     )
     log.info("Wrote %s", target)
     return 0

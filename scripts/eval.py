@@ -14,8 +14,8 @@ from absl import flags as absl_flags
 
 from ..engine import OptionError
 from ..engine.common.checked import suggest
-from ..engine.common.engine_options import ChatOptions
 from ..engine.common.extras import require
+from ..engine.common.request_options import ChatOptions
 from . import flags
 
 

@@ -13,7 +13,8 @@ from absl import flags
 
 from ..engine import OptionError, SamplingParams
 from ..engine.common.checked import Options, unknown
-from ..engine.common.engine_options import SAMPLING_SETTINGS, SIZES, EngineOptions
+from ..engine.common.engine_options import SIZES, EngineOptions
+from ..engine.common.request_options import SAMPLING_SETTINGS
 from ..engine.openai.requests import with_response_format
 from ..model.base.errors import brief
 from ..model.config.families import REFERENCE_MODEL

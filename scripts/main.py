@@ -7,7 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import ModuleType
 
 from . import ctrl_c, stopwatch
 
@@ -27,11 +27,11 @@ COMMANDS = {
     "bench lora": "Time decoding with adapters and without.",
     "bench kernels": "Time the hot operations alone.",
     "bench card": "Check, tune and measure a GPU.",
-    "bench targets": "Measure every GPU target in one run.",
     "bench serve": "Time requests that arrive at random, here or at a URL.",
     "bench sweep": "Plot what one setting does under load.",
 }
 BAD_INPUT = 2
+INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
@@ -56,10 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
-        return _run(name, arguments)
+        with ctrl_c.never_lost():
+            return _run(name, arguments)
     except KeyboardInterrupt:
-        print(ctrl_c.MESSAGE, file=sys.stderr)
-        return ctrl_c.INTERRUPTED
+        print("\nheadrace: interrupted", file=sys.stderr)
+        return INTERRUPTED
     except BrokenPipeError:
         _abandon_stdout()
         return PIPE_CLOSED
@@ -76,7 +77,7 @@ def _version() -> str:
     return version("headrace")
 
 
-def _module(name: str) -> Any:
+def _module(name: str) -> ModuleType:
     return importlib.import_module(f".{name.replace(' ', '.')}", __package__)
 
 
@@ -95,16 +96,12 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _run(name: str, arguments: Sequence[str]) -> int:
-    with (
-        ctrl_c.exiting_at_once(),
-        _collector_paused(),
-    ):  # importing JAX takes a second, which `headrace --help` is spared
+    with _collector_paused():  # importing JAX takes a second, which `headrace --help` is spared
         from ..engine import HeadraceError
 
         _module(name)
     try:
-        with ctrl_c.never_lost():
-            return run_command(name, arguments)
+        return run_command(name, arguments)
     except HeadraceError as error:
         print(f"headrace: error: {error}", file=sys.stderr)
         return BAD_INPUT

@@ -5,7 +5,7 @@ import json
 from absl import flags as absl_flags
 
 from ..engine.common.engine_options import EngineOptions
-from ..engine.device.planner import human
+from ..engine.common.progress import human
 from ..engine.quantize.job import QuantizeOptions, quantize
 from . import convert, flags
 

@@ -33,7 +33,7 @@ def run(values: flags.Values) -> int:
     raise_file_limit()
     with bind(options) as listener:
         llm = LLM(model, **for_live_traffic(engine_options).settings())
-        engine_of(llm).frontend.warn_of_plain_sampling(llm.get_default_sampling_params())
+        engine_of(llm).opened.warn_of_plain_sampling(llm.get_default_sampling_params())
         llm.warmup()
         server = Server(llm, options)
         server.run([listener])

@@ -31,8 +31,8 @@ class Journal:
                 return dict(saved)
         except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):  # a zip has checksums
             arrays: Any = make()
-        np.savez(path.with_suffix(".partial.npz"), **arrays)
-        path.with_suffix(".partial.npz").replace(path)
+        with disk.replacing(path, alone=True) as new:
+            np.savez(new, **arrays)
         return arrays
 
     def block(self, name: str, make: Callable[[], dict[str, Rounded]]) -> dict[str, Rounded]:

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...model import decoder
+from ...model.backend import Context
 from ...model.backends.xla import for_default_device
 from ...model.base.errors import CheckpointError
 from ...model.config import LayerConfig, ModelConfig
-from ...model.context import Context
 from ...model.kernels.xla.linear import contract
 from ...model.kernels.xla.norm import rms_norm
 from ...model.layers.inputs import layer_inputs

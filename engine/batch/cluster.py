@@ -14,11 +14,12 @@ from unittest import mock
 
 from ...checkpoints.stores import stamp
 from ...model.base.errors import BatchError, HeadraceError, OptionError
-from ..common.engine_options import EngineOptions, SamplingParams
+from ..common.engine_options import EngineOptions
 from ..common.extras import require
 from ..common.progress import Progress
+from ..common.request_options import SamplingParams
 from ..core.engine import Engine
-from ..core.preparer import Frontend
+from ..core.opened import OpenedModel, open_model
 from ..device import hardware
 from .feed import Feed
 from .identity import model_identity, weights_of
@@ -61,14 +62,14 @@ class Generate:
         with contextlib.suppress(OSError):
             os.chdir(recipe.folder)
         try:
-            frontend = Frontend(recipe.model, EngineOptions(**recipe.engine), legacy=recipe.legacy)
-            engine = Engine(frontend)
-            if model_identity(frontend, engine) != recipe.identity:
+            opened = open_model(recipe.model, EngineOptions(**recipe.engine), legacy=recipe.legacy)
+            engine = Engine(opened)
+            if model_identity(opened, engine) != recipe.identity:
                 raise BatchError(
                     f"its copy of {recipe.model} differs from the driver's; give every node the same files"
                 )
             settings = SamplingParams(**recipe.defaults), BatchOptions(**recipe.options)
-            self._replica = Replica(engine, Interpreter(frontend, *settings, recipe.seed))
+            self._replica = Replica(engine, Interpreter(opened, *settings, recipe.seed))
         except Exception as error:  # raised here, Ray would start the worker again and again
             self._refusal = str(error) if isinstance(error, HeadraceError) else repr(error)
 
@@ -89,14 +90,14 @@ def _block(content: Any) -> Any:
 class RayJob(Job):
     def __init__(
         self,
-        frontend: Frontend,
+        opened: OpenedModel,
         input: str,
         params: SamplingParams | None,
         options: BatchOptions,
         cluster: ClusterOptions,
     ) -> None:
         require("ray")
-        super().__init__(frontend, input, params, options)
+        super().__init__(opened, input, params, options)
         self._cluster = cluster
 
     def _work(self, lines: Iterator[Line], store: Output, engine: Engine | None) -> None:
@@ -127,7 +128,7 @@ class RayJob(Job):
 
     def _placement(self, ray: Any) -> dict[str, Any]:
         resources = ray.cluster_resources()
-        engine = self._frontend.options
+        engine = self._opened.options
         gpus = int(resources.get("GPU", 0)) if os.environ.get("JAX_PLATFORMS") != "cpu" else 0
         each = (engine.tensor_parallel_size or 1) if gpus else 0
         replicas = self._cluster.num_replicas or (max(gpus // each, 1) if gpus else 1)
@@ -149,12 +150,12 @@ class RayJob(Job):
         return {"compute": pool, "num_gpus": each, "num_cpus": min(resources.get("CPU", 0) // replicas, 1)}
 
     def _recipe(self, store: Output) -> _Recipe:
-        frontend = self._frontend
+        opened = self._opened
         defaults = self._params.clone(seed=None).model_dump(exclude_unset=True)
-        engine = frontend.options.settings() | dict.fromkeys(self._turned_off(store), False)
-        where = frontend.model, os.getcwd(), engine, model_identity(frontend)
-        self._check_unchanged(stamp(weights_of(frontend)))
-        return _Recipe(*where, defaults, self._options.settings(), self._seed, self._reader.format, frontend.legacy)
+        engine = self._engine_options(store).settings()
+        where = opened.name, os.getcwd(), engine, model_identity(opened)
+        self._check_unchanged(stamp(weights_of(opened)))
+        return _Recipe(*where, defaults, self._options.settings(), self._seed, self._reader.format, opened.legacy)
 
     def _results(self, ray: Any, blocks: list[Any], recipe: _Recipe, placement: dict[str, Any]) -> Iterator[Any]:
         """Each task's results, after the facts of the engine that made them."""

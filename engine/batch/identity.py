@@ -8,9 +8,9 @@ from typing import Any
 from ...checkpoints.fingerprint import embedding_fingerprint, fingerprint
 from ...checkpoints.stores import WHOLE_FILE, weight_files
 from ...model.base.errors import BatchError
-from ..common.engine_options import SamplingParams
+from ..common.request_options import SamplingParams
 from ..core.engine import Engine
-from ..core.preparer import Frontend
+from ..core.opened import OpenedModel
 from .options import BatchOptions
 from .store import recorded_job
 
@@ -40,24 +40,24 @@ def is_legacy(output: str | None, options: BatchOptions) -> bool:
 
 
 def job_identity(
-    frontend: Frontend, params: SamplingParams, options: BatchOptions, engine: Engine | None, output: str
+    opened: OpenedModel, params: SamplingParams, options: BatchOptions, engine: Engine | None, output: str
 ) -> dict[str, Any]:
     """Settings at their defaults are left out, so that a later release can add settings and still resume."""
-    identity = frontend.options.model_dump(include=_ENGINE_OPTIONS, exclude_defaults=True)
+    identity = opened.options.model_dump(include=_ENGINE_OPTIONS, exclude_defaults=True)
     identity |= params.model_dump(exclude_defaults=True)
     identity |= options.model_dump(exclude=_OTHER_OPTIONS, exclude_defaults=True)
-    if not frontend.legacy:
+    if not opened.legacy:
         identity["rules"] = _RULES
     elif engine:
-        _fit_to_legacy(identity, recorded_job(output) or {}, frontend, engine, output)
-    return identity | model_identity(frontend, engine)
+        _fit_to_legacy(identity, recorded_job(output) or {}, opened, engine, output)
+    return identity | model_identity(opened, engine)
 
 
 def _fit_to_legacy(
-    identity: dict[str, Any], earlier: Mapping[str, Any], frontend: Frontend, engine: Engine, output: str
+    identity: dict[str, Any], earlier: Mapping[str, Any], opened: OpenedModel, engine: Engine, output: str
 ) -> None:
     """An engine that is already running can't change its RoPE."""
-    if engine.config.layers != frontend.checkpoint.config.layers:
+    if engine.config.layers != opened.checkpoint.config.layers:
         raise BatchError(f"{output} was begun with another rope_theta, which only `headrace batch` can resume it with")
     if (short := engine.config.short_context) and "max_model_len" not in earlier:
         if engine.max_len <= short:
@@ -65,28 +65,28 @@ def _fit_to_legacy(
         del identity["max_model_len"]
 
 
-def weights_of(frontend: Frontend, engine: Engine | None = None) -> list[Path]:
+def weights_of(opened: OpenedModel, engine: Engine | None = None) -> list[Path]:
     """The files that an engine has loaded, or will."""
-    source = frontend.checkpoint.source
-    if source is None or frontend.options.random_weights:
+    source = opened.checkpoint.source
+    if source is None or opened.options.random_weights:
         return []
     return engine.tensors.files if engine and engine.tensors else weight_files(source)
 
 
-def model_identity(frontend: Frontend, engine: Engine | None = None) -> dict[str, str]:
+def model_identity(opened: OpenedModel, engine: Engine | None = None) -> dict[str, str]:
     identity = {}
-    source = frontend.checkpoint.source
+    source = opened.checkpoint.source
     if source:
-        weights = weights_of(frontend, engine)
-        if frontend.legacy and source.folder / WHOLE_FILE in weights:
+        weights = weights_of(opened, engine)
+        if opened.legacy and source.folder / WHOLE_FILE in weights:
             weights = [source.folder / WHOLE_FILE]
         identity["model"] = engine.fingerprint(weights) if engine else fingerprint(source, weights)
-        if not frontend.legacy and (embedding := embedding_fingerprint(source)):
+        if not opened.legacy and (embedding := embedding_fingerprint(source)):
             identity["embedding files"] = embedding
-    if frontend.tokenizer_source and frontend.tokenizer_source != source:
-        identity["tokenizer"] = fingerprint(frontend.tokenizer_source)
-    if (template := frontend.tokenizer.chat_template).replaced:
+    if opened.tokenizer_source and opened.tokenizer_source != source:
+        identity["tokenizer"] = fingerprint(opened.tokenizer_source)
+    if (template := opened.tokenizer.chat_template).replaced:
         identity["chat_template"] = hashlib.sha256(ascii(template.templates).encode()).hexdigest()[:32]
-    for name, adapter in frontend.adapters.named.items():
+    for name, adapter in opened.adapters.named.items():
         identity[f"adapter {name}"] = adapter.digest.hex()[:32]
     return identity

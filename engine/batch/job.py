@@ -1,6 +1,7 @@
 """Runs a job: checks what is already finished, keeps the engine full, and appends results as they come."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import os
@@ -12,13 +13,15 @@ from typing import Any
 
 from ...checkpoints.stores import stamp
 from ...model.base.errors import BatchError, OptionError, brief
-from ..common.engine_options import EngineOptions, SamplingParams
+from ..common.engine_options import EngineOptions
 from ..common.interrupts import uninterrupted
 from ..common.outputs import RequestOutput
 from ..common.progress import Progress, show_logs
+from ..common.request_options import SamplingParams
 from ..core.engine import Engine
 from ..core.inbox import Inbox
-from ..core.preparer import Frontend
+from ..core.opened import OpenedModel, open_model
+from ..core.preparer import Preparer
 from ..device.planner import context_limit
 from ..inputs.memory import MemoryReader
 from ..inputs.reader import Reader
@@ -73,8 +76,8 @@ def run_batch(
     engine = engine_of(llm)
     settings = BatchOptions(**options)
     path = None if output is None else os.fspath(output)
-    frontend = engine.frontend.as_legacy() if is_legacy(path, settings) else engine.frontend
-    return Job(frontend, input, sampling_params, settings).run(path, engine)
+    opened = engine.opened.as_legacy() if is_legacy(path, settings) else engine.opened
+    return Job(opened, input, sampling_params, settings).run(path, engine)
 
 
 def check_batch(
@@ -86,7 +89,7 @@ def check_batch(
     """
     show_logs()
     engine = EngineOptions(**{key: options.pop(key) for key in list(options) if key not in BatchOptions.model_fields})
-    job = Job(Frontend(model, engine), input, sampling_params, BatchOptions(**options))
+    job = Job(open_model(model, engine), input, sampling_params, BatchOptions(**options))
     return list(job.check())
 
 
@@ -103,16 +106,16 @@ _Inbox = Inbox[tuple[_OpenLine, int]]
 
 
 class Job:
-    def __init__(self, frontend: Frontend, input: Input, params: SamplingParams | None, options: BatchOptions) -> None:
+    def __init__(self, opened: OpenedModel, input: Input, params: SamplingParams | None, options: BatchOptions) -> None:
         if not isinstance(params, SamplingParams | None):
             raise OptionError(f"sampling_params must be a SamplingParams, not {brief(params)}")
-        self._frontend = frontend
+        self._opened = opened
         self._input = os.fspath(input) if isinstance(input, str | os.PathLike) else "the input"
         self._options = options
-        self._params = frontend.default_params.clone(**params.settings() if params else {})
+        self._params = opened.default_params.clone(**params.settings() if params else {})
         seed = secrets.randbits(64) if self._params.seed in (None, -1) else self._params.seed
         self._seed = seed or 0
-        self._interpreter = Interpreter(frontend, self._params.clone(seed=None), options, self._seed)
+        self._interpreter = Interpreter(opened, self._params.clone(seed=None), options, self._seed)
         self._rows = None if isinstance(input, str | os.PathLike) else MemoryReader(input, self._interpreter.reading)
         self._reader = self._new_reader()
         self._rereadable = self._rows is not None or (os.path.isfile(self._input) and self._input != "-")
@@ -120,7 +123,6 @@ class Job:
         self._open_sequences = 0
         self._stamp: object = None  # of the weights' files, when they were hashed for an engine that is yet to start
         self.summary = BatchSummary()
-        self._check_defaults()
 
     def _new_reader(self) -> Reader | MemoryReader:
         options = self._options
@@ -130,18 +132,17 @@ class Job:
             return self._rows
         return Reader(self._input, options.input_format, options.encoding, self._interpreter.reading)
 
-    def _check_defaults(self) -> None:
+    def _check_defaults(self, headless: bool = False) -> None:
         """A setting that would fail every line is refused once, here."""
         options = self._options
         warn_of_typed_escapes("template", options.template)
         warn_of_typed_escapes("system", options.system)
-        if self._frontend.headless:  # its lines can only ask for embeddings
+        if headless:  # its lines can only ask for embeddings
             return
         conversational = options.chat or options.enable_thinking is not None
         prompt = {"messages": [{"role": "user", "content": "a"}], "enable_thinking": options.enable_thinking}
-        self._frontend.prepare(
-            prompt if conversational else [0], self._params, self._frontend.checkpoint.config.max_positions
-        )
+        preparer = Preparer(self._opened, self._opened.checkpoint.config.max_positions)
+        preparer.prepare(prompt if conversational else [0], self._params)
 
     def _lines(self) -> Iterator[Line]:
         """This shard's lines."""
@@ -160,10 +161,11 @@ class Job:
                         yield name
 
     def check(self) -> Iterator[dict[str, Any]]:
-        limit = context_limit(self._frontend.checkpoint.config, self._frontend.options)
+        self._check_defaults()
+        preparer = Preparer(self._opened, context_limit(self._opened.checkpoint.config, self._opened.options))
         with Progress("Checking", None, "line") as progress:
             for line in self._lines():
-                prepared = self._interpreter.prepare(line, self._reader.format, limit)
+                prepared = self._interpreter.prepare(line, self._reader.format, preparer)
                 self.summary.prompt_tokens += sum(len(each.tokens) for each in prepared)
                 self.summary.succeeded += not line.error
                 self.summary.failed += bool(line.error)
@@ -173,13 +175,14 @@ class Job:
 
     def run(self, output: str | None, engine: Engine | None = None) -> BatchSummary:
         """With no `engine`, one starts only when there is work, and after everything that could refuse the job."""
+        self._check_defaults(headless=engine is not None and engine.preparer.headless)
         try:
             with contextlib.closing(self._open(output, engine)) as store:
                 summary = self.summary
                 summary.resumed = len(store.finished)
                 summary.failed = store.failed
                 summary.succeeded = summary.resumed - summary.failed
-                self._check_rounding(store)
+                self._check_rounding(store, engine)
                 facts = engine.facts() if engine else {}
                 store.check_facts(facts)
                 lines = self._unfinished(store)
@@ -198,47 +201,46 @@ class Job:
         return self.summary
 
     def _work(self, lines: Iterator[Line], store: Output, engine: Engine | None) -> None:
-        engine = engine or Engine(self._frontend)
+        engine = engine or Engine(dataclasses.replace(self._opened, options=self._engine_options(store)))
         self._check_unchanged(engine.tensors and engine.tensors.stamp)
-        with engine.without(self._turned_off(store)):
-            rounding = engine.backend.rounding
-            if lost := [name for name, was in (store.rounding or {}).items() if was and not rounding.get(name)]:
-                log.warning(
-                    "This job was free to use %s, and goes on without, so results may differ", " and ".join(lost)
-                )
-            with engine.lock:
-                facts = engine.facts()
-                swaps = engine.swaps
-            store.check_facts(facts)
-            if swaps and self.summary.resumed and not store.facts:
-                log.warning("%s doesn't record its weights, and it goes on with those of update_weights", store.path)
-            store.begin(rounding, facts)
-            self._generate(engine, lines, store, swaps)
+        rounding = engine.backend.rounding
+        if lost := [name for name, was in (store.rounding or {}).items() if was and not rounding.get(name)]:
+            log.warning("This job was free to use %s, and goes on without, so results may differ", " and ".join(lost))
+        with engine.lock:
+            facts = engine.facts()
+            swaps = engine.weights.swaps
+        store.check_facts(facts)
+        if swaps and self.summary.resumed and not store.facts:
+            log.warning("%s doesn't record its weights, and it goes on with those of update_weights", store.path)
+        store.begin(rounding, facts)
+        self._generate(engine, lines, store, swaps)
 
     def _check_unchanged(self, loaded: object) -> None:
         if self._stamp and loaded != self._stamp:
             raise BatchError("the model's files changed while the job was starting; start it again")
 
-    def _check_rounding(self, store: Output) -> None:
+    def _check_rounding(self, store: Output, engine: Engine | None) -> None:
         if store.rounding is None:
             return
         for name in _ROUNDING:
             was = bool(store.rounding.get(name))
-            if (now := getattr(self._frontend.options, name)) not in (None, was):
+            now = True if engine and engine.backend.rounding[name] else getattr(self._opened.options, name)
+            if now not in (None, was):
+                fix = "leave it unset" if was else f"set {name}=False"
                 raise BatchError(
                     f"can't resume {store.path}: {name} was {was} and is now {now}; "
-                    "leave it unset, or set overwrite to start again"
+                    f"{fix}, or set overwrite to start again"
                 )
 
-    @staticmethod
-    def _turned_off(store: Output) -> list[str]:
+    def _engine_options(self, store: Output) -> EngineOptions:
         """A job that resumes rounds nothing that it didn't round when it began."""
-        return [] if store.rounding is None else [name for name in _ROUNDING if not store.rounding.get(name)]
+        off = [] if store.rounding is None else [name for name in _ROUNDING if not store.rounding.get(name)]
+        return self._opened.options.clone(**dict.fromkeys(off, False))
 
     def _allowed_rounding(self) -> dict[str, bool]:
         """What the options allow, for a job that has no engine in this process to ask."""
-        options = self._frontend.options
-        by_default = options.dtype != "float32" and bool(options.quantization or self._frontend.checkpoint.scheme)
+        options = self._opened.options
+        by_default = options.dtype != "float32" and bool(options.quantization or self._opened.checkpoint.scheme)
         return dict.fromkeys(_ROUNDING, by_default) | options.model_dump(include=set(_ROUNDING), exclude_none=True)
 
     def _open(self, output: str | None, engine: Engine | None) -> Output:
@@ -260,8 +262,8 @@ class Job:
         if output.lower().endswith((".gz", ".csv", ".tsv", ".parquet", ".xlsx")):
             raise BatchError(f"results are written as plain JSON lines, which {output} would not be; name it .jsonl")
         if engine is None:
-            self._stamp = stamp(weights_of(self._frontend))
-        identity = job_identity(self._frontend, self._params, options, engine, output)
+            self._stamp = stamp(weights_of(self._opened))
+        identity = job_identity(self._opened, self._params, options, engine, output)
         return Store(output, identity, overwrite=options.overwrite, retry_failed=options.retry_failed)
 
     def _unfinished(self, store: Output) -> Iterator[Line]:
@@ -294,6 +296,7 @@ class Job:
     def _generate(self, engine: Engine, lines: Iterator[Line], store: Output, swaps: int) -> None:
         start = time.perf_counter()
         speed = engine.speedometer()
+        preparer = Preparer(self._opened, engine.max_len, engine.preparer.headless)
         with (
             Progress("Generating", self._total(), "request", done=self.summary.resumed) as progress,
             contextlib.closing(Feed(lines, in_background=not self._rereadable)) as feed,
@@ -301,10 +304,10 @@ class Job:
         ):
             try:
                 while inbox or not feed.ended:
-                    done = self._fill(engine, inbox, feed)
+                    done = self._fill(preparer, engine.limits.slots, inbox, feed)
                     if inbox:
                         done += self._collect(inbox)
-                    if engine.swaps != swaps:
+                    if engine.weights.swaps != swaps:
                         raise BatchError("update_weights was called during the job; restore the weights to resume it")
                     self._write(done, store)
                     progress.update(len(done), f"{speed():,.0f} tokens/s")
@@ -314,14 +317,14 @@ class Job:
             finally:
                 self.summary.seconds = time.perf_counter() - start
 
-    def _fill(self, engine: Engine, inbox: _Inbox, feed: Feed) -> list[Finished]:
+    def _fill(self, preparer: Preparer, slots: int, inbox: _Inbox, feed: Feed) -> list[Finished]:
         """Submits lines until as many sequences wait as can run. Returns the results of those that were refused."""
         refused: list[Finished] = []
-        while self._open_sequences <= 2 * engine.limits.slots and len(refused) < _LINES_A_TURN:
+        while self._open_sequences <= 2 * slots and len(refused) < _LINES_A_TURN:
             line = feed.take(wait=not inbox and not refused)
             if line is None:
                 break
-            requests = self._interpreter.prepare(line, self._reader.format, engine.max_len)
+            requests = self._interpreter.prepare(line, self._reader.format, preparer)
             if not requests:
                 refused.append(self._interpreter.finish(line, []))
             open_line = _OpenLine(line, len(requests))

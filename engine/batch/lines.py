@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from ...checkpoints.adapters import Adapter
 from ...model.base.errors import HeadraceError, RequestError, brief
 from ..common.checked import suggest
-from ..common.engine_options import MAX_COMPLETIONS, SamplingParams
 from ..common.outputs import RequestOutput
-from ..core.preparer import Frontend, Prepared
+from ..common.request_options import MAX_COMPLETIONS, SamplingParams
+from ..core.opened import OpenedModel
+from ..core.preparer import Prepared, Preparer
 from ..core.prompts import Prompt
 from ..inputs.json import parse
 from ..inputs.reader import TABLES, TABLES_OF_TEXT
@@ -69,18 +70,18 @@ class Finished(NamedTuple):
 
 
 class Interpreter:
-    def __init__(self, frontend: Frontend, defaults: SamplingParams, options: BatchOptions, seed: int) -> None:
-        self._frontend = frontend
-        self._model = frontend.model
+    def __init__(self, opened: OpenedModel, defaults: SamplingParams, options: BatchOptions, seed: int) -> None:
+        self._opened = opened
+        self._model = opened.name
         self._defaults = defaults
         self._options = options
         self._seed = seed
         self._openai_file = False
         self._said: set[str] = set()
-        self._legacy = frontend.legacy
+        self._legacy = opened.legacy
         self._template = None
         if options.template is not None:
-            self._template = Template(options.template, frontend.tokenizer.markup, self._legacy)
+            self._template = Template(options.template, opened.tokenizer.markup, self._legacy)
         self._builds_prompt = bool(self._template or options.prompt_column)
 
     @property
@@ -139,7 +140,7 @@ class Interpreter:
             line.carried[key] = record.fields[key]
         return line
 
-    def prepare(self, line: Line, input_format: str | None, max_model_len: int) -> list[Prepared]:
+    def prepare(self, line: Line, input_format: str | None, preparer: Preparer) -> list[Prepared]:
         """The line's requests, or none with `line.error` set."""
         try:
             if line.is_openai:
@@ -149,7 +150,7 @@ class Interpreter:
             if line.error:
                 return []
             request = self._read_openai(line.fields) if line.is_openai else self._read_plain(line.fields)
-            request = line.request = request.for_model(self._frontend)
+            request = line.request = request.for_model(self._opened)
             if len(request.prompts) * request.params.n > MAX_COMPLETIONS:
                 raise RequestError(f"it asks for more than the limit of {MAX_COMPLETIONS} outputs")
             adapter = self._adapter_of(line, input_format)
@@ -160,7 +161,7 @@ class Interpreter:
                 if params.seed in (None, -1):
                     seed = int.from_bytes(hashed(f"{self._seed} {index} {line.id}")[:8])
                     params = params.model_copy(update={"seed": seed})
-                prepared.append(request.prepare(self._frontend, prompt, params, max_model_len, adapter))
+                prepared.append(request.prepare(preparer, prompt, params, adapter))
             return prepared
         except HeadraceError as error:
             line.error = line.error or str(error)
@@ -169,7 +170,7 @@ class Interpreter:
 
     def _adapter_of(self, line: Line, input_format: str | None) -> Adapter | None:
         """In a job with adapters, `model` names one or the model itself. In any other, it is only a label."""
-        named = self._frontend.adapters.named
+        named = self._opened.adapters.named
         fields = line.fields["body"] if line.is_openai else line.record.fields
         name = fields.get(find_key(fields, "model") or "model") if named or line.is_openai else None
         is_adapter = isinstance(name, str) and name.strip() in named
@@ -311,13 +312,13 @@ class Interpreter:
                     body["error"]["code"] = line.error_code
             else:
                 status = 200
-                body = routes.replier_for(request, mark, line.model or self._model, self._frontend).body(results)
+                body = routes.replier_for(request, mark, line.model or self._model, self._opened).body(results)
             response = {"status_code": status, "request_id": f"req_{mark}", "body": body}
             fields = {"id": f"batch_req_{mark}", "custom_id": line.id, "response": response, "error": error}
         elif error or not request:
             fields = {"id": line.id, "error": error}
         else:
-            fields = {"id": line.id, **Replier(request, mark, self._model, self._frontend).plain(results[0])}
+            fields = {"id": line.id, **Replier(request, mark, self._model, self._opened).plain(results[0])}
         if line.final_reply:
             fields["final_reply"] = line.final_reply
         return fields | renamed(line.carried, _RESULT_KEYS.union(fields)) | {"line": number, "input_digest": mark}

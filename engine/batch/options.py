@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ..common.checked import Int, Options, suggest
-from ..common.engine_options import ChatOptions
+from ..common.request_options import ChatOptions
 from ..core.prompts import CHAT_KEYS
 from ..inputs.table import fold
 from ..openai.requests import SETTING_KEYS, TOOL_KEYS

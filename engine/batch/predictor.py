@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from ...model.base.errors import OptionError, RequestError, brief
-from ..common.engine_options import MAX_COMPLETIONS, EngineOptions, SamplingParams
+from ..common.engine_options import EngineOptions
 from ..common.outputs import RequestOutput
 from ..common.progress import show_logs
+from ..common.request_options import MAX_COMPLETIONS, SamplingParams
 from ..core.engine import Engine
-from ..core.preparer import Frontend
+from ..core.opened import open_model
 from ..core.worker import News, Ticket, Worker
 from ..inputs.memory import as_json
 from ..inputs.streams import InputRecord
@@ -43,7 +44,7 @@ class Replica:
     def __init__(self, engine: Engine, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
         self._worker = Worker(engine)
-        self._max_len = engine.max_len
+        self._preparer = engine.preparer
         self.facts = engine.facts()
 
     def run(self, lines: Sequence[Line], input_format: str | None) -> list[Finished]:
@@ -61,7 +62,7 @@ class Replica:
         try:
             for line in lines:
                 news = queue.SimpleQueue[News]()
-                ticket = Ticket(self._interpreter.prepare(line, input_format, self._max_len), news.put)
+                ticket = Ticket(self._interpreter.prepare(line, input_format, self._preparer), news.put)
                 sequences += sequences_of(ticket.prepared)
                 while started and sequences > MAX_COMPLETIONS:
                     sequences -= finish_oldest()
@@ -99,11 +100,11 @@ class BatchPredictor:
         self._options = BatchOptions(**{key: options.pop(key) for key in _LINE_OPTIONS if key in options})
         if "seed" in options:
             raise OptionError("give the seed in sampling_params, where it and a row's id decide the row's draws")
-        frontend = Frontend(model, EngineOptions(**options))
-        params = frontend.default_params.clone(**sampling_params.settings() if sampling_params else {})
+        opened = open_model(model, EngineOptions(**options))
+        params = opened.default_params.clone(**sampling_params.settings() if sampling_params else {})
         self._seeded = params.seed not in (None, -1)
         seed = (params.seed or 0) if self._seeded else secrets.randbits(64)
-        self._replica = Replica(Engine(frontend), Interpreter(frontend, params.clone(seed=None), self._options, seed))
+        self._replica = Replica(Engine(opened), Interpreter(opened, params.clone(seed=None), self._options, seed))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         columns = {name: batch[name] for name in batch}

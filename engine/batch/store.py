@@ -129,18 +129,14 @@ class Store(Output):
 
     def _open(self) -> int:
         while True:
-            descriptor = self._locked(self._file)
+            descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            if not disk.lock(descriptor):
+                os.close(descriptor)
+                raise BatchError(f"another job is writing {self.path}; wait for it, or choose another output")
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), os.stat(self._file)):
                     return descriptor
             os.close(descriptor)  # the last holder replaced the file between our opening and locking it
-
-    def _locked(self, file: Path) -> int:
-        descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        if not disk.lock(descriptor):
-            os.close(descriptor)
-            raise BatchError(f"another job is writing {self.path}; wait for it, or choose another output")
-        return descriptor
 
     def _size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -212,11 +208,9 @@ class Store(Output):
             os.ftruncate(self._descriptor, self._whole_until)
             os.fsync(self._descriptor)  # old results are gone before new settings stand beside them
         if not self._resuming:
-            with self._replacing(self._state) as descriptor, open(descriptor, "w") as file:
-                state = {"format_version": FORMAT_VERSION, "job": self._identity, "rounding": rounding, "engine": facts}
-                json.dump(state, file, indent=1)
-                file.flush()
-                os.fsync(descriptor)
+            state = {"format_version": FORMAT_VERSION, "job": self._identity, "rounding": rounding, "engine": facts}
+            with disk.replacing(self._state, alone=True) as file:
+                file.write(json.dumps(state, indent=1).encode())
         self._created = False
 
     def append(self, results: Iterable[Mapping[str, Any]]) -> None:
@@ -238,26 +232,15 @@ class Store(Output):
 
     def _rewrite(self, entries: Iterable[_Entry]) -> None:
         """The new file is locked before it takes the output's name."""
-        with self._replacing(self._file) as descriptor, open(os.dup(descriptor), "ab") as file:
-            os.fchmod(descriptor, stat.S_IMODE(os.fstat(self._descriptor).st_mode))
-            file.writelines(os.pread(self._descriptor, entry.length, entry.offset) for entry in entries)
-            file.flush()
-            os.fsync(descriptor)
+        with contextlib.ExitStack() as on_failure:
+            with disk.replacing(self._file, alone=True) as file:
+                os.fchmod(file.fileno(), stat.S_IMODE(os.fstat(self._descriptor).st_mode))
+                file.writelines(os.pread(self._descriptor, entry.length, entry.offset) for entry in entries)
+                descriptor = os.dup(file.fileno())  # it keeps the lock
+                on_failure.callback(os.close, descriptor)
+            on_failure.pop_all()
         os.close(self._descriptor)
         self._descriptor = descriptor
-
-    @contextlib.contextmanager
-    def _replacing(self, target: Path) -> Iterator[int]:
-        """A file that takes the target's place in one step, once it is whole. The caller closes it."""
-        partial = target.with_name(f".{target.name}.partial")
-        partial.unlink(missing_ok=True)
-        descriptor = self._locked(partial)
-        try:
-            yield descriptor
-            os.replace(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
-        disk.sync(target.parent)
 
     def close(self) -> None:
         try:

@@ -54,11 +54,6 @@ class Options(BaseModel, extra="forbid", allow_inf_nan=False):
         vars(self).update(vars(changed))
         self.model_fields_set.update(changed.model_fields_set)
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A pickle of an earlier release lacks the settings that have come since."""
-        defaults = {name: field.get_default() for name, field in type(self).model_fields.items()}
-        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
-
     def settings(self) -> dict[str, Any]:
         """Those that were given, and not left to their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}

@@ -89,3 +89,9 @@ class Progress:
             left = (time.monotonic() - self._start) * (self._total - self._done) / (self._done - self._initial)
             fields.append(f"{tqdm.format_interval(left)} left")
         return f"{self._title}: {', '.join(filter(None, fields))}"
+
+
+def human(size: float) -> str:
+    """A number of bytes."""
+    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= s), ("bytes", 1))
+    return f"{max(size, 0) / scale:.3g} {unit}" if size < 1e12 else f"{size / scale:,.0f} {unit}"

@@ -8,8 +8,8 @@ from ...checkpoints.adapters import Adapter
 from ...model.base.errors import RequestError
 from ..common import vllm_arguments
 from ..common.checked import refuse_all, unknown
-from ..common.engine_options import PoolingParams, SamplingParams
 from ..common.inputs import LoRARequest
+from ..common.request_options import PoolingParams, SamplingParams
 from ..common.steering import Steering
 from . import embedding
 from .engine import Engine
@@ -32,9 +32,9 @@ def for_generating(
     ported: Mapping[str, Any],
 ) -> list[Prepared]:
     def prepare(prompt: Any, own: Any, adapter: Adapter | None, changes: dict[str, Any]) -> Prepared:
-        own = engine.frontend.default_params if own is None else own
+        own = engine.opened.default_params if own is None else own
         own = own.clone(**changes) if changes and isinstance(own, SamplingParams) else own
-        return engine.prepare(prompt, own, hidden_states, steering, adapter)
+        return engine.preparer.prepare(prompt, own, hidden_states=hidden_states, steering=steering, adapter=adapter)
 
     return _for_each(engine, prompts, params, "SamplingParams", lora, ported, prepare)
 
@@ -45,7 +45,7 @@ def for_embedding(
     def prepare(prompt: Any, own: Any, adapter: Adapter | None, changes: dict[str, Any]) -> Prepared:
         own = PoolingParams() if own is None else own
         own = own.clone(**changes) if changes and isinstance(own, PoolingParams) else own
-        return embedding.prepare(engine.frontend, prompt, own, engine.max_len, adapter)
+        return embedding.prepare(engine.preparer, prompt, own, adapter)
 
     return _for_each(engine, prompts, params, "PoolingParams", lora, ported, prepare)
 
@@ -71,7 +71,7 @@ def _for_each(
     for index, (prompt, own, request) in enumerate(each):
         with naming(f"prompt {index}", len(listed)):
             if id(request) not in adapters:
-                adapters[id(request)] = engine.frontend.adapters.find(request)
+                adapters[id(request)] = engine.opened.adapters.find(request)
             prepared.append(prepare(_with_special(prompt, special), own, adapters[id(request)], changes))
     return prepared
 

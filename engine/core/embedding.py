@@ -9,42 +9,40 @@ import numpy as np
 from ...checkpoints.adapters import Adapter
 from ...checkpoints.pooling import Embedder, Pooling
 from ...model.base.errors import ContextLengthError, HeadraceError, RequestError, brief
-from ..common.engine_options import PoolingParams, SamplingParams
 from ..common.outputs import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
-from .preparer import Frontend, Prepared, truncation
+from ..common.request_options import PoolingParams, SamplingParams
+from .preparer import Prepared, Preparer, truncation
 from .prompts import Prompt, Truncation
 
 
-def prepare(
-    frontend: Frontend, prompt: Prompt, params: PoolingParams | None, max_len: int, adapter: Adapter | None
-) -> Prepared:
+def prepare(preparer: Preparer, prompt: Prompt, params: PoolingParams | None, adapter: Adapter | None) -> Prepared:
     if not isinstance(params, PoolingParams | None):
         raise RequestError(f"pooling_params must be a PoolingParams, not {brief(params)}")
     params = params or PoolingParams()
-    checkpoint = frontend.checkpoint
+    checkpoint = preparer.opened.checkpoint
     if (params.dimensions or 0) > checkpoint.config.hidden_size:
         raise RequestError(f"dimensions={params.dimensions} is above this model's {checkpoint.config.hidden_size}")
-    embedder = frontend.embedder
+    embedder = preparer.opened.embedder
     usual = embedder.pooling
     normalize = next(each for each in (params.normalize, params.use_activation, usual.normalize) if each is not None)
     final_dimensions = None if params.dimensions else usual.final_dimensions
     pooling = Pooling(params.pooling_type or usual.type, normalize, params.dimensions, final_dimensions)
-    max_len = min(max_len, embedder.max_len or max_len)
+    max_len = min(preparer.max_len, embedder.max_len or preparer.max_len)
     lead = _lead(embedder, params.prompt_name)
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if isinstance(fields, Mapping) and isinstance(text := fields.get("prompt"), str) and text:
         if embedder.chat is not None:
             cut = truncation(params.truncate_prompt_tokens, max_len, keep_end=False)
-            prompt = {"cache_salt": fields.get("cache_salt"), **_as_message(frontend, lead, text, cut)}
+            prompt = {"cache_salt": fields.get("cache_salt"), **_as_message(preparer, lead, text, cut)}
         else:
             prompt = {**fields, "prompt": _cased(embedder, lead + text)}
             if lead and not embedder.pools_prompt:
-                pooling = pooling._replace(skipped=_length_of(frontend, _cased(embedder, lead)))
+                pooling = pooling._replace(skipped=_length_of(preparer, _cased(embedder, lead)))
     elif params.prompt_name:
         raise RequestError("prompt_name puts a prompt before a text, so give a text")
     read_only = SamplingParams(max_tokens=0, detokenize=False, truncate_prompt_tokens=params.truncate_prompt_tokens)
     try:
-        prepared = frontend.prepare(prompt, read_only, max_len, adapter=adapter, pooling=pooling)
+        prepared = preparer.prepare(prompt, read_only, adapter=adapter, pooling=pooling, max_model_len=max_len)
     except ContextLengthError:
         raise ContextLengthError("the text is longer; cut it with truncate_prompt_tokens=-1", max_len) from None
     if pooling.type != "last" and pooling.skipped >= len(prepared.tokens):
@@ -66,15 +64,15 @@ def _cased(embedder: Embedder, text: str) -> str:
     return "".join(map(str.lower, text)) if embedder.lower_case else text
 
 
-def _length_of(frontend: Frontend, lead: str) -> int:
+def _length_of(preparer: Preparer, lead: str) -> int:
     """In tokens, with a start token and without an end token."""
-    tokens = frontend.tokenizer.encode(lead)
-    return len(tokens) - (tokens[-1] in frontend.tokenizer.special_ids)
+    tokens = preparer.opened.tokenizer.encode(lead)
+    return len(tokens) - (tokens[-1] in preparer.opened.tokenizer.special_ids)
 
 
-def _as_message(frontend: Frontend, lead: str, text: str, cut: Truncation | None) -> dict[str, object]:
+def _as_message(preparer: Preparer, lead: str, text: str, cut: Truncation | None) -> dict[str, object]:
     """A text that is `cut` keeps the template's ending, as the last token may be the one that is pooled."""
-    variables = dict(frontend.embedder.chat or {})
+    variables = dict(preparer.opened.embedder.chat or {})
     opens_a_reply = variables.pop("add_generation_prompt", False)
     system = [{"role": "system", "content": lead}] if lead else []
 
@@ -83,11 +81,11 @@ def _as_message(frontend: Frontend, lead: str, text: str, cut: Truncation | None
         return {"messages": messages, "add_generation_prompt": opens_a_reply, "chat_template_kwargs": variables}
 
     def tokens_of(content: str) -> list[int]:
-        return frontend.tokenize(conversation(content), sys.maxsize)[1]
+        return preparer.tokenize(conversation(content), sys.maxsize)[1]
 
     if cut is None:
         return conversation(text)
-    tokens = tokens_of(text[: cut.reach(frontend.tokenizer)])
+    tokens = tokens_of(text[: cut.reach(preparer.opened.tokenizer)])
     if len(tokens) <= cut.length:
         return conversation(text)
     ending = len(os.path.commonprefix([tokens_of(filler)[::-1] for filler in "07"]))  # noqa: RUF071

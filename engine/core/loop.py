@@ -8,28 +8,28 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
-from ...model.base.errors import HeadraceError
 from ...model.decoder import Probe
 from ...model.weights.adapters import NO_ADAPTER
 from ...sched import Plan, Row, Scheduler
 from ..common.interrupts import interruptible, uninterrupted
 from ..common.outputs import Stats
 from ..common.steering import Steering
+from ..device import catalog
 from ..device.forks import refuse_in_forked_child
 from ..device.hardware import out_of_memory_explained
-from ..device.lowering import Shape
 from ..device.mesh import Mesh
-from ..device.programs import offsets, sampled_rows
-from ..device.runner import Call, Outcome, Runner
+from ..device.programs.call import Call, Outcome
+from ..device.programs.program import AnyProgram
+from ..device.runner import Runner
 from ..device.sampler import NO_TOKEN, SampledTokens
-from ..device.speculation.speculator import Speculator
-from .preparer import Frontend, Prepared
+from .opened import OpenedModel
+from .preparer import Prepared
 from .request import Completion, Request
 
 log = logging.getLogger("headrace")
@@ -46,17 +46,17 @@ class _InFlight(NamedTuple):
 class Loop:
     """Every way of generating goes through here. Threads take turns."""
 
-    def __init__(self, frontend: Frontend, runner: Runner, seed: int | None, speculator: Speculator | None) -> None:
-        self._frontend = frontend
+    def __init__(self, opened: OpenedModel, runner: Runner) -> None:
+        self._opened = opened
         self._runner = runner
-        self._speculator = speculator
-        self.scheduler = Scheduler(runner.limits, speculator.draft_length if speculator else None)
+        self._speculator = speculator = runner.speculator
+        self._limits = runner.layout.limits
+        self.scheduler = Scheduler(self._limits, speculator.draft_length if speculator else None)
         self._lock = threading.RLock()
         self.generated_tokens = 0
-        self.unavailable: str | None = None  # why nothing can run now
-        self.compiles_ahead = runner.backend.gpu  # on a CPU it would take the cores from the steps
+        self.compiles_ahead = runner.layout.backend.gpu  # on a CPU it would take the cores from the steps
         self._in_flight: collections.deque[_InFlight] = collections.deque()
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(opened.options.seed)
         self._compile_seconds = 0.0
         self._newcomers = False  # requests have come since the last look ahead
 
@@ -73,7 +73,7 @@ class Loop:
             seed = prepared.params.seed
             if seed is None or seed == -1:
                 seed = self._seeds.getrandbits(128)
-            request = Request(request_id, prepared, seed, self._frontend, changed, self.now())
+            request = Request(request_id, prepared, seed, self._opened, changed, self.now())
             for completion in request.completions:
                 self.scheduler.add(completion)
             self._newcomers = True
@@ -108,12 +108,12 @@ class Loop:
         sequences = [*self.scheduler.running, *self.scheduler.waiting]
         self.abort(dict.fromkeys(cast(Completion, sequence).request for sequence in sequences))
 
-    def compile(self, shapes: list[Shape]) -> None:
+    def compile(self, programs: list[AnyProgram]) -> None:
         with self.lock, self._recovering():
             self.check_available()
             self._drain()  # else the device would work while the clock stands still
             start = time.perf_counter()
-            self._runner.compile(shapes)
+            self._runner.compiler.compile(programs)
             self._compile_seconds += time.perf_counter() - start
 
     def empty_cache(self) -> None:
@@ -133,8 +133,7 @@ class Loop:
 
     def check_available(self) -> None:
         refuse_in_forked_child()
-        if self.unavailable:
-            raise HeadraceError(self.unavailable)
+        self._runner.weights.check_available()
 
     def now(self) -> float:
         """A clock that stands still while programs compile."""
@@ -152,7 +151,7 @@ class Loop:
             cache_usage=scheduler.cache_usage,
             preemptions=scheduler.preemptions,
             recomputed_tokens=scheduler.recomputed_tokens,
-            compiles=self._runner.compiles,
+            compiles=self._runner.compiler.count,
         )
         if not (speculator := self._speculator):
             return stats
@@ -169,20 +168,21 @@ class Loop:
 
     def _launch(self, plan: Plan) -> None:
         scored = []
-        for row, offset in offsets(plan)[len(plan.decodes) :]:
+        for row, offset in plan.offsets()[len(plan.decodes) :]:
             scored += _completion_of(row).scored(row, offset)
         pooled = any(_completion_of(row).readings.pooling for row in plan.chunks)
-        call = Call(plan, masks={}, scored=scored, probe=self._probe(plan.rows), pooled=pooled)
+        masks: dict[int, np.ndarray] = {}
+        call = Call(plan, masks, scored, self._probe(plan.rows), pooled)
         if missing := self._runner.missing(call, decodes_follow=not self.scheduler.waiting):
             self.compile(missing)
         for row in plan.chunks:
             if row.admitted:
-                self._runner.admit(row, *_completion_of(row).sampler_inputs(), self._adapter_place(row))
+                self._runner.admit(_completion_of(row).admission(row, self._adapter_place(row)))
         with uninterrupted():  # a grammar calls back into Python, and would take a signal's exception for a dead end
-            for index, row in enumerate(sampled_rows(plan)):
+            for index, row in enumerate(plan.sampled_rows):
                 mask = _completion_of(row).banned(row)
                 if mask is not None:
-                    call.masks[index] = mask
+                    masks[index] = mask
         start = time.perf_counter()
         outcome = self._runner.launch(call)
         self._in_flight.append(_InFlight(call, outcome, time.perf_counter() - start))
@@ -191,7 +191,7 @@ class Loop:
         adapter = _completion_of(row).request.prepared.adapter
         if adapter is None:
             return NO_ADAPTER
-        return self._runner.place_adapter(adapter, self._frontend.checkpoint.config, self.scheduler.adapters_in_use)
+        return self._runner.place_adapter(adapter, self.scheduler.adapters_in_use)
 
     def _probe(self, rows: list[Row]) -> Probe | None:
         """None unless one of the rows is steered, or wants its hidden states."""
@@ -199,7 +199,7 @@ class Loop:
         steered_rows = [row for row in rows if row.sequence.group]
         if not layers and not steered_rows:
             return None
-        steered = np.zeros(self._runner.limits.all_slots, bool)
+        steered = np.zeros(self._limits.all_slots, bool)
         steered[[row.slot for row in steered_rows]] = True
         function = None
         data = None
@@ -217,15 +217,15 @@ class Loop:
         if self._in_flight[-1].call.probe:  # its programs are its own, and may run the user's function
             return
         # A long queue fills the largest buckets, whatever comes further back in it.
-        queue = itertools.islice(self.scheduler.waiting, self._runner.limits.token_budget)
+        queue = itertools.islice(self.scheduler.waiting, self._limits.token_budget)
         sequences = [*self.scheduler.running, *queue]
         prompt_tokens = sum(len(each.tokens) - each.computed for each in sequences if not each.prefilled)
         rows = sum(each.max_len > len(each.tokens) for each in sequences)
-        self._runner.compile_ahead(rows, prompt_tokens)
+        self._runner.compiler.foresee(catalog.for_job(self._runner.layout, rows, prompt_tokens))
 
     def _rest_if_idle(self) -> None:
         if not self.scheduler.running and not self.scheduler.waiting:
-            self._runner.stop_compiling()
+            self._runner.compiler.rest()
 
     # Reading a call's results
 
@@ -237,21 +237,21 @@ class Loop:
         """Waits for the oldest call, and hands its results to the completions."""
         start = time.perf_counter()
         call, outcome, launch_seconds = self._in_flight[0]
-        rows = sampled_rows(call.plan)
+        rows = call.plan.sampled_rows
         sampled = cast(SampledTokens, outcome.sampled)
         outcome.last.block_until_ready()
         tokens_by_row = jax.device_get(sampled.token).T.tolist() if rows else []
         if any(_completion_of(row).params.logprobs is not None for row in rows):
             sampled = jax.device_get(sampled)
-        scores, records, drafts = jax.device_get((outcome.scores, outcome.records, outcome.drafts))
+        scores, probed, drafts = jax.device_get((outcome.scores, outcome.probed, outcome.drafts))
         final_states = jax.device_get(outcome.final_states)
 
         with uninterrupted():
             self._in_flight.popleft()
             # A finished sequence stopped or was aborted after this call was planned.
             live_rows = [row for row in call.plan.rows if not row.sequence.finished]
-            if scores or records:
-                _deliver_readings(call, scores, records)
+            if scores or probed:
+                _deliver_readings(call, scores, probed)
             if call.pooled:
                 _deliver_final_states(call.plan, final_states)
             accepted = []
@@ -270,7 +270,7 @@ class Loop:
             if self._speculator and not call.probe:
                 # While the device is kept busy, the loop's time on each call adds up to the device's.
                 seconds = launch_seconds + time.perf_counter() - start
-                self._speculator.record(call.plan, outcome, [] if drafts is None else drafts.tolist(), counts, seconds)
+                self._speculator.observe(call.plan, outcome, [] if drafts is None else drafts.tolist(), counts, seconds)
 
     def _report(self, row: Row, now: float) -> None:
         """Tells the row's request of any news, and frees a completion that has ended."""
@@ -300,20 +300,20 @@ class Loop:
         with uninterrupted():
             self._in_flight.clear()
             self.scheduler.restart()
-            self._runner.drop_memory()
+            self._runner.drop_state()
 
 
-def _deliver_readings(call: Call, scores: SampledTokens | None, records: list[np.ndarray]) -> None:
+def _deliver_readings(call: Call, scores: SampledTokens | None, probed: Sequence[np.ndarray]) -> None:
     """Gives each completion its prompt's logprobs and its hidden states."""
     layers = call.probe.layers if call.probe else ()
     column = 0  # of the scores
-    for row, offset in offsets(call.plan):
+    for row, offset in call.plan.offsets():
         completion = _completion_of(row)
         positions = completion.readings.scored(row)
         if not completion.finished:
-            # A prefill records [tokens, hidden], and a decode call [steps, rows, hidden].
+            # A prefill gives [tokens, hidden], and a decode call [steps, rows, hidden].
             own = np.s_[offset : offset + row.count] if call.plan.chunks else np.s_[: row.count, offset]
-            states = {layer: record[own] for layer, record in zip(layers, records, strict=True)}
+            states = {layer: states[own] for layer, states in zip(layers, probed, strict=True)}
             completion.readings.add_states(row.start, states)
             if scores and positions:
                 completion.accept_scores(positions, scores, column)
@@ -321,7 +321,7 @@ def _deliver_readings(call: Call, scores: SampledTokens | None, records: list[np
 
 
 def _deliver_final_states(plan: Plan, states: np.ndarray) -> None:
-    for row, offset in offsets(plan):
+    for row, offset in plan.offsets():
         completion = _completion_of(row)
         if completion.readings.pooling and not completion.finished:
             completion.accept_final_states(row.start, states[offset : offset + row.count])

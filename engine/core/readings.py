@@ -39,7 +39,7 @@ class Readings:
         self._names = prepared.layers
         self.layers = set(prepared.layers.values())
         self._states: dict[int, list[np.ndarray]] = {layer: [] for layer in self.layers}
-        self._recorded = 0
+        self._positions_kept = 0
         self.pooling = prepared.pooling
         self._pooled: np.ndarray | None = None  # the first or last of the final states so far, or their sum
         self._skipped = self.pooling.skipped if self.pooling and self.pooling.type != "last" else 0
@@ -69,10 +69,10 @@ class Readings:
         return True
 
     def add_states(self, start: int, states: dict[int, np.ndarray]) -> None:
-        known = self._recorded - start
+        known = self._positions_kept - start
         for layer, pieces in self._states.items():
             pieces.append(states[layer][known:].copy())  # a view would keep the whole batch's alive
-            self._recorded = max(self._recorded, start + len(states[layer]))
+            self._positions_kept = max(self._positions_kept, start + len(states[layer]))
 
     def add_final_states(self, start: int, states: np.ndarray) -> bool:
         """False if they are not finite."""
@@ -99,6 +99,6 @@ class Readings:
 
     def states(self, positions: int) -> dict[int, np.ndarray] | None:
         """By layer, as the caller numbered them."""
-        if not self._recorded:
+        if not self._positions_kept:
             return None
         return {name: np.concatenate(self._states[layer])[:positions] for name, layer in self._names.items()}

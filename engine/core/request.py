@@ -7,12 +7,14 @@ import numpy as np
 
 from ... import sched
 from ..common.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
-from ..device.programs import Scored
+from ..device.programs.admit import Admission
+from ..device.programs.call import Scored
 from ..device.sampler import NOT_FINITE, SampledTokens, SamplerSettings, logprobs_code, token_counts
 from ..text.detokenizer import Detokenizer
 from ..text.guide import Guide, Phase, as_bits
 from ..text.tokenizer import THINK_TAGS
-from .preparer import Frontend, Prepared
+from .opened import OpenedModel
+from .preparer import Prepared
 from .readings import Readings, logprob_entries
 
 _NOT_FINITE = "the model's logits were not finite; its weights may be damaged"
@@ -25,14 +27,14 @@ class Request:
         request_id: str,
         prepared: Prepared,
         seed: int,
-        frontend: Frontend,
+        opened: OpenedModel,
         changed: "dict[Request, None]",
         now: float,
     ) -> None:
         self.id = request_id
         self.prepared = prepared
         self.seed = seed
-        self.completions = [Completion(self, index, frontend) for index in range(prepared.params.n)]
+        self.completions = [Completion(self, index, opened) for index in range(prepared.params.n)]
         self.unfinished = len(self.completions)
         self._changed = changed
         self._arrival = now
@@ -85,7 +87,7 @@ class _Sent(NamedTuple):
 class Completion(sched.Sequence):
     """One of a request's `n` outputs. To the scheduler it is a sequence."""
 
-    def __init__(self, request: Request, index: int, frontend: Frontend) -> None:
+    def __init__(self, request: Request, index: int, opened: OpenedModel) -> None:
         prepared = request.prepared
         self.request = request
         self.index = index
@@ -93,25 +95,25 @@ class Completion(sched.Sequence):
         self.prompt_len = len(prepared.tokens)
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
-        self._frontend = frontend
+        self._opened = opened
         self._stop_ids = prepared.stop_ids
         self._bad_words = prepared.bad_words
-        tokenizer = frontend.tokenizer
+        tokenizer = opened.tokenizer
         calls = tokenizer.call_ids if prepared.shows_calls else frozenset()
         self._answer = Detokenizer(tokenizer, prepared.tokens, self.params, calls)
         self._reasoning = Detokenizer(tokenizer, prepared.tokens, self.params, calls)
         self._raw = Detokenizer(tokenizer, prepared.tokens, self.params, tokenizer.mark_ids)
         self._raw_stops = [stop for stop in self.params.stop if prepared.stops_anywhere or _names_a_tag(stop)]
         self._guide = Guide(
-            frontend.tokenizer,
-            frontend.vocab_size,
+            opened.tokenizer,
+            opened.vocab_size,
             prepared.stop_ids,
             prepared.phase,
             prepared.grammar,
             budget=self.params.thinking_token_budget,
             position=self.prompt_len,
         )
-        self._tokenizer = frontend.tokenizer if self.params.detokenize else None
+        self._tokenizer = opened.tokenizer if self.params.detokenize else None
         self.start_readings()
         self._logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
@@ -139,15 +141,17 @@ class Completion(sched.Sequence):
 
     # What a call needs
 
-    def sampler_inputs(self) -> tuple[SamplerSettings, np.ndarray | None, np.ndarray | None]:
-        """The settings, token counts and bias that its slot starts with, on admission and after a preemption."""
+    def admission(self, row: sched.Row, adapter_place: int) -> Admission:
+        """What its slot starts with."""
         settings = self._settings()
         seen = None
         if settings.penalised():
             prompt = self.tokens[: self.prompt_len]
-            seen = token_counts(prompt, self.tokens[self.prompt_len :], self._frontend.vocab_size)
+            seen = token_counts(prompt, self.tokens[self.prompt_len :], self._opened.vocab_size)
         bias = self._bias() if settings.biased else None
-        return settings, seen, bias
+        return Admission(
+            row.slot, row.shared or (), row.shared_window or (), settings.pack(), seen, bias, adapter_place
+        )
 
     def _settings(self) -> SamplerSettings:
         params = self.params
@@ -162,7 +166,7 @@ class Completion(sched.Sequence):
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            top_k=params.top_k if 0 < params.top_k < self._frontend.vocab_size else 0,
+            top_k=params.top_k if 0 < params.top_k < self._opened.vocab_size else 0,
             first_stop=self.prompt_len + params.min_tokens,
             biased=bool(params.logit_bias or params.allowed_token_ids or self._bad_words),
             logprobs=logprobs_code(None if params.logprobs is None else params.logprobs_mode),
@@ -177,7 +181,7 @@ class Completion(sched.Sequence):
 
     def _bias(self) -> np.ndarray:
         params = self.params
-        bias = np.zeros(self._frontend.vocab_size, np.float32)
+        bias = np.zeros(self._opened.vocab_size, np.float32)
         if params.allowed_token_ids:
             bias[:] = -np.inf
             bias[params.allowed_token_ids] = 0
@@ -203,7 +207,7 @@ class Completion(sched.Sequence):
             return None
         mask = self._guide.banned()
         if self._bad_words and (ending := self._bad_words.banned_after(self.tokens, self.prompt_len)):
-            bits = as_bits(ending, self._frontend.vocab_size)
+            bits = as_bits(ending, self._opened.vocab_size)
             return bits if mask is None else mask | bits
         return mask
 
@@ -252,7 +256,7 @@ class Completion(sched.Sequence):
         elif stop_string is not None:
             self.end("stop", stop_string)
         elif is_stop_token:
-            is_usual_end = token == self._frontend.main_end_id and not params.ignore_eos
+            is_usual_end = token == self._opened.main_end_id and not params.ignore_eos
             self.end("stop", None if is_usual_end else token)
         elif self.prompt_len + count == self.max_len:
             self.end("length")
@@ -288,7 +292,7 @@ class Completion(sched.Sequence):
 
     def output(self, delta: bool) -> CompletionOutput:
         text = self._answer.settled()
-        reasoning = _without_label(self._reasoning.text, self._frontend.tokenizer.thought_label).strip("\n")
+        reasoning = _without_label(self._reasoning.text, self._opened.tokenizer.thought_label).strip("\n")
         raw_text = self._raw.settled()
         since = _Sent()
         if delta:

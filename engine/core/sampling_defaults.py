@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...model.base.errors import OptionError, brief
-from ..common.engine_options import EngineOptions, SamplingParams, generation_settings
+from ..common.engine_options import EngineOptions
 from ..common.porting import asks_for_nothing
+from ..common.request_options import SamplingParams, generation_settings
 
 _BANNED = -1e9
 # What transformers would act on and `SamplingParams` lacks, each with any value beside 0 that asks for nothing.

@@ -1,15 +1,14 @@
 """Turns a context and its continuations into requests that generate nothing, and their outputs into scores."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ...checkpoints.adapters import Adapter
 from ...model.base.errors import HeadraceError, RequestError, brief
-from ..common.engine_options import SamplingParams
 from ..common.outputs import RequestOutput, Score
+from ..common.request_options import SamplingParams
 from ..common.steering import Steering
-from .preparer import Frontend, Prepared
+from .preparer import Prepared, Preparer
 from .prompts import Prompt, as_list, token_ids
 
 Continuation: TypeAlias = str | Sequence[int] | Mapping[str, Any]  # a mapping has `prompt` or `prompt_token_ids`
@@ -18,15 +17,15 @@ _READ_ONLY = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
 
 
 def prepare(
-    frontend: Frontend,
+    preparer: Preparer,
     context: Prompt,
-    continuations: Any,
-    max_len: int,
+    continuations: Continuation | Sequence[Continuation],
     steering: Steering | None,
     adapter: Adapter | None,
 ) -> list[Prepared]:
+    max_len = preparer.max_len
     listed = as_list(continuations)
-    text, tokens = frontend.tokenize(context, max_len)
+    text, tokens = preparer.tokenize(context, max_len)
     if not tokens:
         raise RequestError("the context is empty; to score a text from its start, give the start or end token's id")
     special = isinstance(context, str) or (
@@ -34,7 +33,7 @@ def prepare(
     )
 
     def encode(part: str, special: bool) -> list[int]:
-        return frontend.tokenize({"prompt": part, "add_special_tokens": special}, max_len)[1]
+        return preparer.tokenize({"prompt": part, "add_special_tokens": special}, max_len)[1]
 
     def split(continuation: Continuation) -> tuple[list[int], list[int]]:
         """Text is tokenised whole, as the model saw it in training, where a token then ends with the context."""
@@ -54,15 +53,18 @@ def prepare(
         return tokens, encode(continuation, False)
 
     cache_salt = context.get("cache_salt") if isinstance(context, Mapping) else None
-    salt = frontend.salt(
+    salt = preparer.salt(
         steering if isinstance(steering, Steering) else None, adapter, cache_salt, shared=len(listed) > 1
     )
     prepared = []
     for index, (before, after) in enumerate(map(split, listed)):
         if not after:
             raise RequestError(f"continuation {index} is empty")
-        whole = frontend.prepare(before + after, _READ_ONLY, max_len, steering=steering, adapter=adapter)
-        prepared.append(dataclasses.replace(whole, salt=salt, scored_from=len(before)))
+        prepared.append(
+            preparer.prepare(
+                before + after, _READ_ONLY, steering=steering, adapter=adapter, salt=salt, scored_from=len(before)
+            )
+        )
     return prepared
 
 

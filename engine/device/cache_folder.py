@@ -17,7 +17,6 @@ _DEFAULT_GB = 20
 WEIGHTS = "weights"
 PROGRAMS = "jax"
 KERNELS = "kernels"
-PARTIAL = ".partial"  # ends the name of a file of weights while its writer holds a lock on it
 
 
 class CachedFile(NamedTuple):
@@ -48,7 +47,7 @@ def entries() -> list[CachedFile]:
 def _entries_of(kind: str) -> Iterator[CachedFile]:
     for folder, _, names in os.walk(location() / kind):
         for name in names:
-            if kind == KERNELS and not name.startswith("headrace_"):  # a verdict
+            if kind == KERNELS and not (name.startswith("headrace_") or name.endswith(disk.PARTIAL)):  # a verdict
                 continue
             path = Path(folder, name)
             with contextlib.suppress(OSError):  # another process has removed it
@@ -61,7 +60,7 @@ def trim(room: int = 0) -> None:
 
     A process that has mapped a file keeps its pages.
     """
-    listed = [entry for entry in entries() if not (entry.path.suffix == PARTIAL and _removed(entry))]
+    listed = [entry for entry in entries() if not (entry.path.suffix == disk.PARTIAL and _removed(entry))]
     excess = sum(entry.size for entry in listed) + room - limit()
     for entry in listed:
         if excess > 0 and _removed(entry):
@@ -71,7 +70,7 @@ def trim(room: int = 0) -> None:
 def remove(entry: CachedFile) -> bool:
     """False for a file that is being written."""
     with contextlib.suppress(FileNotFoundError):
-        if entry.path.suffix == PARTIAL:
+        if entry.path.suffix == disk.PARTIAL:
             with entry.path.open("rb") as file:
                 if not disk.lock(file, shared=True):
                     return False

@@ -16,7 +16,7 @@ from jax.extend.random import threefry2x32_p
 
 from ...model.backend import Backend
 from ...model.cache import NO_SLOT, read, write
-from ..common.engine_options import LOGPROBS_MODES, MAX_LOGPROBS, MAX_STOPS, LogprobsMode
+from ..common.request_options import LOGPROBS_MODES, MAX_LOGPROBS, MAX_STOPS, LogprobsMode
 from .cuts import Cut, find_cut, top_tokens
 
 NO_TOKEN = -1  # the row was padding, or had already stopped

@@ -5,11 +5,11 @@ import json
 import logging
 import os
 import re
-import uuid
 from pathlib import Path
 
 import pydantic
 
+from ...model.base import disk
 from ...model.base.errors import OptionError, explain
 from ...model.kernels.pallas.tuning import Tuning
 
@@ -48,9 +48,8 @@ def install(tuning: Tuning, card: str, cache: Path) -> Path | None:
 def write(tuning: Tuning, path: Path) -> None:
     """An engine that starts meanwhile finds the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    draft.write_text(tuning.model_dump_json(indent=1) + "\n")
-    draft.replace(path)
+    with disk.replacing(path) as file:
+        file.write(tuning.model_dump_json(indent=1).encode() + b"\n")
 
 
 def digest(tuning: Tuning) -> str:

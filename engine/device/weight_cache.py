@@ -15,7 +15,6 @@ import os
 import pickle
 import re
 import shutil
-import tempfile
 import time
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -27,8 +26,8 @@ import numpy as np
 from ...model.base import disk
 from ...model.base.sources import SOURCES
 from ...model.weights.params import size_in_bytes
+from ..common.progress import human
 from . import cache_folder
-from .planner import human
 
 log = logging.getLogger("headrace")
 
@@ -122,27 +121,15 @@ def save(path: Path, tree: object) -> bool:
         cache_folder.trim(room=size)
         if shutil.disk_usage(path.parent).free < size + _SPARE_DISK:
             raise OSError(errno.ENOSPC, f"they need {human(size + _SPARE_DISK)} of free space")
-        _publish(path, tree)
+        with disk.replacing(path, 0o600) as file:  # the model may be private
+            modified = int(time.time() - _BACKDATED) // 2 * 2
+            _write(file, tree, path.name, modified)
+            file.flush()
+            os.utime(file.fileno(), (time.time(), modified))
     except OSError as error:
         log.warning("The weights are not kept in %s, so the next start is slow too: %s", path.parent, error.strerror)
         return False
     return True
-
-
-def _publish(path: Path, tree: object) -> None:
-    """Only its owner can read the file, as the model may be private."""
-    descriptor, draft = tempfile.mkstemp(cache_folder.PARTIAL, f"{path.name}.", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            disk.lock(file, wait=True)
-            modified = int(time.time() - _BACKDATED) // 2 * 2
-            _write(file, tree, path.name, modified)
-            file.flush()
-            os.utime(descriptor, (time.time(), modified))
-            os.fsync(descriptor)
-            os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 def _write(file: IO[bytes], tree: object, name: str, modified: int) -> None:

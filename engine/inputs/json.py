@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...model.base.errors import BatchError, brief
-from .streams import MAX_LINE, TOO_LONG, InputRecord, Lines
+from .streams import MAX_LINE, PIECE, TOO_LONG, InputRecord, Lines
 from .table import Reading, has_columns
 
 MAX_DEPTH = 128
 
-STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
-_TOKEN = re.compile(STRING + r'|["\[\]{},]')
+_BETWEEN = re.compile(r"[\s,\ufeff]*")  # records. Files that were joined have marks inside
+_LOOKAHEAD = 64  # characters that show that a number has ended
 
 
 def read_json(lines: Lines, path: str, reading: Reading) -> Iterator[InputRecord]:
@@ -102,48 +102,37 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_distinct)
 
 
 def _items(pieces: Iterator[str], path: str) -> Iterator[str]:
-    """Cuts the text at the ends of records, without parsing them, so that a bad one can fail alone."""
+    """The text of each record. Python's decoder finds its end, as ijson refuses the NaN that Python writes."""
+    decoder = json.JSONDecoder(parse_int=str, strict=False)  # `parse` judges the rest
     text = ""
-    start = 0  # of the record
-    at = 0  # where the scan has reached
-    depth = 0
+    at = 0
     in_array = False
+    ended = False
     count = 0
     while True:
-        token = _TOKEN.search(text, at)
-        if token is None or token[0] == '"':  # a lone quote opens a string whose end hasn't been read
-            if token and "\n" in text[token.start() :]:
-                raise BatchError(f"{path}: record {count + 1} has a string with no end; repair it")
-            if len(text) - start > MAX_LINE + 1:
-                raise BatchError(f"{path}: record {count + 1} can't be read: {TOO_LONG}, or a bracket is missing")
-            if not (piece := next(pieces, "")):
-                break
-            at = (token.start() if token else len(text)) - start
-            text = text[start:] + piece
-            start = 0
+        at = found.end() if (found := _BETWEEN.match(text, at)) else at
+        if text.startswith("]" if in_array else "[", at):
+            in_array = not in_array
+            at += 1
             continue
-        mark = token[0]
-        at = token.end()
-        item = None
-        if mark == "[" and not depth and not in_array:
-            in_array = True
-            item = text[start : at - 1]
-        elif mark in ("[", "{"):
-            depth += 1
-        elif mark in ("]", "}") and depth:
-            depth -= 1
-            item = None if depth else text[start:at]
-        elif mark in ("]", ",") and not depth:
-            in_array = in_array and mark == ","
-            item = text[start : at - 1]
-        if item is not None:
-            start = at
-            if item := item.strip().lstrip("\ufeff"):
+        if ended and at == len(text) and not in_array:
+            return
+        try:
+            _, end = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            if ended or len(text) - at > MAX_LINE:
+                reason = getattr(error, "msg", "Too deep").removesuffix(" at").lower()
+                doubt = "the file is cut short" if ended else TOO_LONG
+                raise BatchError(
+                    f"{path}: record {count + 1} is not valid JSON ({reason}), or {doubt}; repair it"
+                ) from None
+        else:
+            if ended or end + _LOOKAHEAD < len(text):
                 count += 1
-                yield item
-    if depth or in_array:
-        raise BatchError(
-            f"{path} ends inside record {count + 1} or its array: it is cut short, or a bracket is missing"
-        )
-    if text[start:].strip():
-        yield text[start:]
+                yield text[at:end]
+                at = end
+                continue
+        more = list(itertools.islice(pieces, 1 + (len(text) - at) // PIECE))  # so that a long record takes few tries
+        ended = not more
+        text = "".join([text[at:], *more])
+        at = 0

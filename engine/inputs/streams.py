@@ -4,7 +4,6 @@ import codecs
 import collections
 import contextlib
 import io
-import re
 import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from ...model.base.errors import BatchError
 
 MAX_LINE = 1 << 24  # characters of one record. A million tokens of context are about a quarter of that
 TOO_LONG = f"it is over the limit of {MAX_LINE:,} characters"
+PIECE = 1 << 16  # characters that are read at once, where lines mean nothing
 
 _BLANKS_PEEKED = 1000
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
@@ -113,7 +113,7 @@ class Lines:
     """Numbered lines, each ending in a newline however the file ends them. One over the limit comes cut short."""
 
     def __init__(self, stream: Any, head: bytes, encoding: str | None) -> None:
-        self.encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding or _guess(head))
+        self.encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding or "utf-8")
         self._text = io.TextIOWrapper(stream, self.encoding, errors="headrace-mark", newline=None)
         self._put_back: collections.deque[tuple[int, str]] = collections.deque()
         self._number = 0
@@ -156,23 +156,14 @@ class Lines:
         """The rest of the text with no regard for lines, for a JSON array that may be one long line."""
         while self._put_back:
             yield self._put_back.popleft()[1]
-        yield from iter(lambda: self._text.read(1 << 16), "")
+        yield from iter(lambda: self._text.read(PIECE), "")
 
     def fault(self, text: str) -> str | None:
         """What makes a record's text unusable, if anything."""
         if len(text) > MAX_LINE + 1:
             return TOO_LONG
         if _UNDECODABLE in text or "\0" in text:
-            return f"it is not {self.encoding} text; save the file as UTF-8, or set encoding (Excel's is often cp1252)"
+            return (
+                f"it is not {self.encoding} text; save the file as UTF-8, or set encoding, such as cp1252 or utf-16-le"
+            )
         return None
-
-
-def _guess(head: bytes) -> str:
-    """With no mark, UTF-16 and UTF-32 show in the zero bytes of their first characters."""
-    patterns = {
-        "utf-32-le": b"[^\0]\0\0\0",
-        "utf-32-be": b"\0\0\0[^\0]",
-        "utf-16-le": b"[^\0]\0",
-        "utf-16-be": b"\0[^\0]",
-    }
-    return next((name for name, pattern in patterns.items() if re.match(pattern, head)), "utf-8")

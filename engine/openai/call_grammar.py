@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from ..common.engine_options import StructuredOutputsParams
+from ..common.request_options import StructuredOutputsParams
 from ..text.grammar import answer_rules, json_rule, literal
 from .calls import BARE_START, CLOSE, FUNCTION, GEMMA_CLOSE, GEMMA_OPEN, LIST_MARKS, OPEN, PYTHON_TAG
 from .tools import Parameter, Schema, ToolUse

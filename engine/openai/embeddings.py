@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from ...model.base.errors import RequestError
-from ..common.engine_options import PoolingParams, SamplingParams
 from ..common.outputs import RequestOutput
+from ..common.request_options import PoolingParams, SamplingParams
 from ..core.embedding import vector_of
 from ..core.prompts import given
 from .requests import EMBEDDINGS, LABELS, ApiRequest, checked, completion_prompts, refuse_unimplemented, refuse_unknown
@@ -19,7 +19,7 @@ _UNIMPLEMENTED = {"priority": (0,), "embed_dtype": ("float32",), "endianness": (
 
 
 class _Body(BaseModel):
-    input: Any  # the frontend checks it
+    input: Any  # the preparer checks it
     encoding_format: Literal["float", "base64"] = "float"
     request_id: str | None = Field(default=None, max_length=256)
     cache_salt: str | None = None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from ..common.outputs import RequestOutput
-from ..core.preparer import Frontend
+from ..core.opened import OpenedModel
 from .requests import CHAT, ApiRequest
 from .responses import Json, Replier
 
@@ -18,11 +18,11 @@ _PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom
 class ItemsReplier:
     """Like `Replier`. A whole reply is what the events build up."""
 
-    def __init__(self, request: ApiRequest, name: str, model: str, frontend: Frontend) -> None:
-        self._chat = Replier(dataclasses.replace(request, url=CHAT, stream=True), name, model, frontend)
+    def __init__(self, request: ApiRequest, name: str, model: str, opened: OpenedModel) -> None:
+        self._chat = Replier(dataclasses.replace(request, url=CHAT, stream=True), name, model, opened)
         self._name = name
-        self._caching = frontend.caching
-        self._closing_tag = frontend.tokenizer.think_ids[1] if frontend.tokenizer.think_ids else None
+        self._caching = opened.caching
+        self._closing_tag = opened.tokenizer.think_ids[1] if opened.tokenizer.think_ids else None
         self._items: list[Json] = []
         self._open: Json | None = None  # the item whose text is still coming
         self._pieces: list[str] = []  # of that text

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...model.base.errors import RequestError, brief
-from ..common.engine_options import SAMPLING_SETTINGS, SamplingParams
+from ..common.request_options import SAMPLING_SETTINGS, SamplingParams
 from ..core.prompts import given
 from ..text.conversation import Message, full_name, is_empty
 from .requests import CHAT, LABELS, RESPONSES, ApiRequest, parse_completion, refuse_unimplemented, refuse_unknown

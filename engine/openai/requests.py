@@ -1,6 +1,7 @@
 """Reads OpenAI's request bodies, for chat completions and completions."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
@@ -11,7 +12,7 @@ from pydantic import BaseModel, Field, StrictBool, model_validator
 from ...checkpoints.adapters import Adapter
 from ...model.base.errors import OptionError, RequestError, brief, explain
 from ..common.checked import suggest
-from ..common.engine_options import (
+from ..common.request_options import (
     MAX_COMPLETIONS,
     SAMPLING_SETTINGS,
     PoolingParams,
@@ -19,7 +20,8 @@ from ..common.engine_options import (
     StructuredOutputsParams,
 )
 from ..core import embedding
-from ..core.preparer import Frontend, Prepared
+from ..core.opened import OpenedModel
+from ..core.preparer import Prepared, Preparer
 from ..core.prompts import CHAT_KEYS, Prompt
 from ..text.conversation import is_empty
 from .call_grammar import reply_rules
@@ -78,7 +80,7 @@ class _ChatBody(BaseModel):
 
 
 class _CompletionBody(BaseModel):
-    prompt: Any  # the frontend checks it
+    prompt: Any  # the preparer checks it
     echo: StrictBool = False
 
 
@@ -198,33 +200,36 @@ class ApiRequest:
     repeated: dict[str, Any] | None = None  # of a request for /v1/responses: the settings that its reply repeats
     drops_turns: bool = False  # the oldest, if the conversation is too long
 
-    def for_model(self, frontend: Frontend) -> "ApiRequest":
+    def for_model(self, opened: OpenedModel) -> "ApiRequest":
         """With what the chat template shows of how the model makes calls."""
         if not self.tools:
             return self
-        template = frontend.tokenizer.chat_template.source(with_tools=True)
+        template = opened.tokenizer.chat_template.source(with_tools=True)
         tools = dataclasses.replace(
-            self.tools, bare=OPEN not in template, short_ids="[TOOL_CALLS]" in template, legacy=frontend.legacy
+            self.tools, bare=OPEN not in template, short_ids="[TOOL_CALLS]" in template, legacy=opened.legacy
         )
         return dataclasses.replace(self, tools=tools)
 
     def prepare(
-        self, frontend: Frontend, prompt: Prompt, params: SamplingParams, max_len: int, adapter: Adapter | None = None
+        self, preparer: Preparer, prompt: Prompt, params: SamplingParams, adapter: Adapter | None = None
     ) -> Prepared:
         """One of its prompts."""
         assert isinstance(prompt, Mapping)
         prompt = {**prompt, "cache_salt": self.cache_salt} if self.cache_salt else prompt
         if self.pooling is not None:
-            return embedding.prepare(frontend, prompt, self.pooling, max_len, adapter)
-
-        def prepare(prompt: Prompt) -> Prepared:
-            return frontend.prepare(prompt, params, max_len, adapter=adapter)
-
-        prepared = fitted(prompt, prepare, max_len) if self.drops_turns else prepare(prompt)
-        changes: dict[str, Any] = {"shows_calls": bool(self.tools), "stops_anywhere": self.url == COMPLETIONS}
+            return embedding.prepare(preparer, prompt, self.pooling, adapter)
+        grammar = None
         if self.tools and self.tools.constrained:
-            changes["grammar"] = frontend.grammars.compile_calls(reply_rules(self.tools, self.content_form))
-        return dataclasses.replace(prepared, **changes)
+            grammar = preparer.opened.grammars.compile_calls(reply_rules(self.tools, self.content_form))
+        prepare = functools.partial(
+            preparer.prepare,
+            params=params,
+            adapter=adapter,
+            grammar=grammar,
+            shows_calls=bool(self.tools),
+            stops_anywhere=self.url == COMPLETIONS,
+        )
+        return fitted(prompt, prepare, preparer.max_len) if self.drops_turns else prepare(prompt)
 
 
 def make_request(url: str, prompts: list[Prompt], fields: Mapping[str, Any], defaults: SamplingParams) -> ApiRequest:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...model.base.errors import ContextLengthError, HeadraceError
 from ..common.outputs import CompletionOutput, RequestOutput
-from ..core.preparer import Frontend
+from ..core.opened import OpenedModel
 from ..text.conversation import short_id
 from .calls import CallFinder, ThoughtFilter, ToolCall
 from .logprobs import Speller
@@ -33,12 +33,12 @@ def error_code(error: HeadraceError) -> str:
 class _Choice:
     """What is remembered of a choice between its pieces."""
 
-    def __init__(self, request: ApiRequest, frontend: Frontend) -> None:
-        tokenizer = frontend.tokenizer
+    def __init__(self, request: ApiRequest, opened: OpenedModel) -> None:
+        tokenizer = opened.tokenizer
         params = request.params
         skipped = tokenizer.special_ids - tokenizer.mark_ids if params.skip_special_tokens else frozenset()
         if not params.include_stop_str_in_output:
-            skipped = skipped.union(params.stop_token_ids, () if params.ignore_eos else frontend.end_ids)
+            skipped = skipped.union(params.stop_token_ids, () if params.ignore_eos else opened.end_ids)
         self.speller = Speller(tokenizer, skipped)
         self.finder = request.tools and CallFinder(request.tools)
         self.thought = request.tools and ThoughtFilter(request.tools)
@@ -48,10 +48,10 @@ class _Choice:
 class Replier:
     """Answers one request. It takes each output once, whole, or else each of its pieces in turn."""
 
-    def __init__(self, request: ApiRequest, name: str, model: str, frontend: Frontend) -> None:
+    def __init__(self, request: ApiRequest, name: str, model: str, opened: OpenedModel) -> None:
         self._request = request
         self._name = name
-        self._frontend = frontend
+        self._opened = opened
         self._chat = request.url == CHAT
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{request.request_id or name}",
@@ -88,7 +88,7 @@ class Replier:
         """The fields of a plain batch line's result."""
         choices = []
         for output in result.outputs:
-            choice = _Choice(self._request, self._frontend)
+            choice = _Choice(self._request, self._opened)
             logprobs = {} if output.logprobs is None else {"logprobs": self._chat_logprobs(choice, output)}
             text, extras, ending = self._split_output(choice, output)
             choices.append({"text": text, **extras, **ending, **logprobs})
@@ -141,7 +141,7 @@ class Replier:
         index = prompt * request.params.n + output.index
         first = index not in self._choices
         if first:
-            self._choices[index] = _Choice(request, self._frontend)
+            self._choices[index] = _Choice(request, self._opened)
         choice = self._choices[index]
         text, extras, ending = self._split_output(choice, output)
         if self._chat:
@@ -153,7 +153,7 @@ class Replier:
         if request.echo and first:
             ids = result.prompt_token_ids
             whole = None if request.params.truncate_prompt_tokens else result.prompt
-            echoed = self._frontend.tokenizer.decode(ids) if whole is None else whole
+            echoed = self._opened.tokenizer.decode(ids) if whole is None else whole
             text = echoed + text
             if result.prompt_logprobs:
                 spelled = choice.speller.prompt(echoed, ids, result.prompt_logprobs)

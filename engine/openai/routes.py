@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...model.base.errors import RequestError, brief
-from ..common.engine_options import SamplingParams
-from ..core.preparer import Frontend
+from ..common.request_options import SamplingParams
+from ..core.opened import OpenedModel
 from .embeddings import EmbeddingsReplier, parse_embeddings
 from .item_replies import ItemsReplier
 from .item_requests import parse_items
@@ -30,8 +30,8 @@ def parse_body(url: Any, body: Any, defaults: SamplingParams, *, live: bool = Fa
 
 
 def replier_for(
-    request: ApiRequest, name: str, model: str, frontend: Frontend
+    request: ApiRequest, name: str, model: str, opened: OpenedModel
 ) -> Replier | ItemsReplier | EmbeddingsReplier:
     if request.url == EMBEDDINGS:
         return EmbeddingsReplier(request, name, model)
-    return (ItemsReplier if request.url == RESPONSES else Replier)(request, name, model, frontend)
+    return (ItemsReplier if request.url == RESPONSES else Replier)(request, name, model, opened)

@@ -22,7 +22,7 @@ from ...model.weights.int4 import Rounded
 from ..common.checked import Int, Options
 from ..common.engine_options import EngineOptions
 from ..common.progress import Progress
-from ..core.preparer import Frontend
+from ..core.opened import OpenedModel, open_model
 from ..device import compile_cache, hardware
 from ..device.hardware import out_of_memory_explained
 from . import calibration
@@ -61,15 +61,15 @@ class QuantizeOptions(Options):
 def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOptions) -> dict[str, Any]:
     """`engine` says which model, and which of its matrices are rounded in what groups. Returns the report."""
     target = saving.check_target(output, options.overwrite)
-    frontend = Frontend(model, EngineOptions(revision=engine.revision, tokenizer=engine.tokenizer))
-    checkpoint = frontend.checkpoint
-    config = frontend.checkpoint.config
+    opened = open_model(model, EngineOptions(revision=engine.revision, tokenizer=engine.tokenizer))
+    checkpoint = opened.checkpoint
+    config = opened.checkpoint.config
     form = WeightFormat(jnp.float32, True, engine.group_size, engine.quantize_head, tuple(engine.keep_dense))
     form.check(config)
     if options.sequence_length > (limit := config.longest_sequence):
         raise OptionError(f"sequence_length={options.sequence_length} is above this model's {limit}; lower it")
     tuned = options.num_samples if options.method == "tuned" else 0
-    texts = _read_texts(frontend, options, tuned)
+    texts = _read_texts(opened, options, tuned)
     tensors = Tensors(checkpoint)
     if tensors.packings:
         raise CheckpointError(f"{model} is already in 4 bits; run it as it is, or use `headrace convert`")
@@ -89,9 +89,7 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
 
             def write() -> dict[str, np.ndarray]:
                 log.info("No calibration text given, so the model writes its own")
-                return {
-                    "ids": calibration.write_sequences(frontend, tuned + held, options.sequence_length, options.seed)
-                }
+                return {"ids": calibration.write_sequences(opened, tuned + held, options.sequence_length, options.seed)}
 
             taught, rest = np.split(journal.arrays("text", write)["ids"], [tuned])
             tested = rest if tested is None else tested
@@ -105,9 +103,7 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
 
             quality = quantizer.run(taught, tested, remember)
         original_bytes = tensors.size_in_bytes
-        saving.save(
-            quantizer.tensors(), tensors.config, checkpoint, frontend.tokenizer_source, target, options.overwrite
-        )
+        saving.save(quantizer.tensors(), tensors.config, checkpoint, opened.tokenizer_source, target, options.overwrite)
     sizes = {"original_bytes": original_bytes, "bytes": Tensors(open_checkpoint(str(target))).size_in_bytes}
     return {"output": str(target), "method": options.method, **sizes, **dataclasses.asdict(quality)}
 
@@ -117,19 +113,17 @@ def _held_out(options: QuantizeOptions) -> int:
 
 
 def _read_texts(
-    frontend: Frontend, options: QuantizeOptions, tuned: int
+    opened: OpenedModel, options: QuantizeOptions, tuned: int
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The sequences to tune on and to report on. None for those that the model is to write."""
     length = options.sequence_length
     taught = None
     tested = None
     if options.evaluation:
-        tested = calibration.read_sequences(frontend, options.evaluation, -(-_EVALUATION_TOKENS // length), length, 1)
+        tested = calibration.read_sequences(opened, options.evaluation, -(-_EVALUATION_TOKENS // length), length, 1)
     if options.calibration:
         held = 0 if options.evaluation else _held_out(options)
-        found = calibration.read_sequences(
-            frontend, options.calibration, tuned + held, length, bool(tuned) + bool(held)
-        )
+        found = calibration.read_sequences(opened, options.calibration, tuned + held, length, bool(tuned) + bool(held))
         kept = len(found) - -(-len(found) * held // (tuned + held))
         if kept < tuned:
             log.warning("%s has text for %d sequences to tune on, of the %d wanted", options.calibration, kept, tuned)

@@ -10,11 +10,11 @@ from typing import Any
 from fastapi import Request
 
 from ...model.base.errors import RequestError
-from ..inputs.json import STRING, parse
+from ..inputs.json import parse
 from .options import BODY_BUDGET_BYTES, BODY_SECONDS, MAX_BODY_BYTES, MAX_BODY_ITEMS, SMALL_BODY_BYTES
 from .refusals import Refusal
 
-_ITEM = re.compile(STRING + r'|["\[{]')
+_ITEM = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"|["\[{]')
 
 
 class Bodies:

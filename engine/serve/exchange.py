@@ -77,7 +77,7 @@ class HttpExchange(Response):
             raise full
         self._hold(len(prepared) * request.params.n - 1)
         self._channel.submit(prepared, RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY)
-        replier: Any = routes.replier_for(request, uuid.uuid4().hex, model, service.frontend)
+        replier: Any = routes.replier_for(request, uuid.uuid4().hex, model, service.opened)
         if not request.stream:
             answering = asyncio.ensure_future(self._whole(replier, scope, receive, send))
         elif isinstance(replier, ItemsReplier):

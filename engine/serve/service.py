@@ -43,9 +43,10 @@ class Service:
 
     def __init__(self, llm: LLM, options: ServeOptions) -> None:
         engine = engine_of(llm)
-        self.frontend = engine.frontend
-        self.name = options.served_model_name or self.frontend.model
-        self.models = [self.name, *self.frontend.adapters.named]
+        self.opened = engine.opened
+        self.name = options.served_model_name or self.opened.name
+        self.models = [self.name, *self.opened.adapters.named]
+        self._preparer = engine.preparer
         self.max_len = engine.max_len
         self.llm, self.worker = for_serving(llm)
         self.metrics = Metrics(engine)
@@ -55,16 +56,16 @@ class Service:
         self._sharing = options.share_prefixes
 
     def read(self, url: str, data: bytearray, caller: Caller) -> Work:
-        frontend = self.frontend
+        opened = self.opened
         body, model = self._parse(data)
-        request = routes.parse_body(url, body, frontend.default_params, live=True).for_model(frontend)
+        request = routes.parse_body(url, body, opened.default_params, live=True).for_model(opened)
         request = dataclasses.replace(request, cache_salt=self._salt(caller, body, request.cache_salt))
         limit = MAX_EMBEDDINGS if url == EMBEDDINGS else MAX_CHOICES
         if len(request.prompts) * request.params.n > limit:
             raise RequestError(f"the prompts times n are over the limit of {limit}; send several requests")
-        adapter = frontend.adapters.named.get(model)
+        adapter = opened.adapters.named.get(model)
         prompts = map(self._with_defaults, request.prompts)
-        prepared = [request.prepare(frontend, prompt, request.params, self.max_len, adapter) for prompt in prompts]
+        prepared = [request.prepare(self._preparer, prompt, request.params, adapter) for prompt in prompts]
         return Work(request, prepared, model)
 
     def _salt(self, caller: Caller, body: Mapping[str, Any], own: str | None) -> str | None:
@@ -78,9 +79,9 @@ class Service:
     def convert_tokens(self, url: str, data: bytearray) -> dict[str, Any]:
         body, _ = self._parse(data)
         if url == tokens.DETOKENIZE:
-            return tokens.detokenize(body, self.frontend, self.max_len)
+            return tokens.detokenize(body, self._preparer)
         prompt = self._with_defaults(tokens.prompt_to_tokenize(body))
-        return tokens.tokenize(prompt, body, self.frontend, self.llm.get_tokenizer(), self.max_len)
+        return tokens.tokenize(prompt, body, self._preparer, self.llm.get_tokenizer())
 
     def _parse(self, data: bytearray) -> tuple[dict[str, Any], str]:
         """The body, and the model that it names."""

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
 from ...model.base.errors import ContextLengthError, RequestError
-from ..core.preparer import Frontend
+from ..core.preparer import Preparer
 from ..core.prompts import CHAT_KEYS, given
 from ..openai.requests import checked, refuse_unknown
 from ..openai.tools import offered
@@ -39,24 +39,22 @@ def prompt_to_tokenize(body: Mapping[str, Any]) -> dict[str, Any]:
     return {key: fields[key] for key in _PROMPT_KEYS if key in fields}
 
 
-def tokenize(
-    prompt: Any, body: Mapping[str, Any], frontend: Frontend, pieces: TokenizerInterface, max_len: int
-) -> dict[str, Any]:
+def tokenize(prompt: Any, body: Mapping[str, Any], preparer: Preparer, pieces: TokenizerInterface) -> dict[str, Any]:
     with_pieces = checked(_Tokenize, given(body)).return_token_strs
-    limit = max(2 * max_len, _LEAST_LIMIT)
+    limit = max(2 * preparer.max_len, _LEAST_LIMIT)
     try:
-        _, tokens = frontend.tokenize(prompt, limit)
+        _, tokens = preparer.tokenize(prompt, limit)
     except ContextLengthError:
         raise RequestError(f"the text is over the limit of {limit:,} tokens for {TOKENIZE}; send it in parts") from None
     listed = pieces.convert_ids_to_tokens(tokens) if with_pieces else None
-    return {"count": len(tokens), "max_model_len": max_len, "tokens": tokens, "token_strs": listed}
+    return {"count": len(tokens), "max_model_len": preparer.max_len, "tokens": tokens, "token_strs": listed}
 
 
-def detokenize(body: Mapping[str, Any], frontend: Frontend, max_len: int) -> dict[str, Any]:
+def detokenize(body: Mapping[str, Any], preparer: Preparer) -> dict[str, Any]:
     fields = given(body)
     refuse_unknown(fields, frozenset(("model", "tokens")), DETOKENIZE)
     tokens = checked(_Detokenize, fields).tokens
-    if len(tokens) > (limit := max(2 * max_len, _LEAST_LIMIT)):
+    if len(tokens) > (limit := max(2 * preparer.max_len, _LEAST_LIMIT)):
         raise RequestError(f"there are {len(tokens):,} tokens, over the limit of {limit:,}; send them in parts")
-    frontend.check_ids("tokens", tokens)
-    return {"prompt": frontend.tokenizer.decode(tokens)}
+    preparer.check_ids("tokens", tokens)
+    return {"prompt": preparer.opened.tokenizer.decode(tokens)}

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from ..common.engine_options import SamplingParams
+from ..common.request_options import SamplingParams
 from .tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")

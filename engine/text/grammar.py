@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from ...model.base.errors import RequestError
-from ..common.engine_options import StructuredOutputsParams
 from ..common.interrupts import uninterrupted
+from ..common.request_options import StructuredOutputsParams
 from . import grammar_trial, schemas
 from .tokenizer import Tokenizer
 

@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..backend import Backend
+from ..backend import Backend, Context
 from ..cache import FOLD, GPU_BLOCK_SIZE, NO_SLOT, Batch, Records, RecurrentState, Replay
 from ..config import Activation, AttentionConfig, DeltaNetConfig, LayerConfig, ModelConfig
-from ..context import Context
 from ..kernels.pallas import Card
 from ..kernels.pallas.tuning import ROW_CLASSES, row_class
 from ..layers.linear import matmul

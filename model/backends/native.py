@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..backend import Backend, HeadRows, total
+from ..backend import Backend, Context, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
-from ..context import Context
 from ..kernels.native import (
     attention,
     compiler,
@@ -72,10 +71,6 @@ class Native(Backend):
     @property
     def rounding(self) -> dict[str, bool]:
         return {"int8_activations": self.int8_activations, "int8_head": self.int8_head}
-
-    def without(self, rounding: Iterable[str]) -> "Native":
-        changes: dict[str, Any] = dict.fromkeys(rounding, False)
-        return dataclasses.replace(self, **changes)
 
     def in_bfloat16(self) -> "Native":
         return dataclasses.replace(self, bfloat16=True)

@@ -1,17 +1,14 @@
 """The back end for NVIDIA cards: the Pallas kernels that are named in it, and XLA's versions of the rest."""
 
-import dataclasses
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
-from ..backend import Loops
+from ..backend import Context, Loops
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
-from ..context import Context
 from ..kernels.pallas import Card
 from ..kernels.xla import attention, deltanet, experts, linear
 from ..weights import int8
@@ -48,9 +45,6 @@ class Pallas(Xla):
     @property
     def rounding(self) -> dict[str, bool]:
         return super().rounding | {"int8_head": self.int8_head}
-
-    def without(self, rounding: Iterable[str]) -> "Pallas":
-        return dataclasses.replace(self, int8_head=False) if "int8_head" in rounding else self
 
     def streamed(self, weight: Any, rows: int = 1) -> Any:
         if not isinstance(weight, WithInt8):

@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..backend import Backend, HeadRows, total
+from ..backend import Backend, Context, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
-from ..context import Context
 from ..kernels.xla import attention, deltanet, experts, linear, norm, rope
 from ..weights.formats import WeightFormat
 from ..weights.params import Attention, DeltaNet, Experts, LowRank

@@ -1,11 +1,11 @@
 """Files of a cache. Each begins with a checksum, and appears whole or not at all."""
 
-import contextlib
 import hashlib
 import logging
 import os
-import uuid
 from pathlib import Path
+
+from . import disk
 
 log = logging.getLogger("headrace")
 
@@ -27,12 +27,9 @@ def read(path: Path) -> bytes | None:
 
 def write(path: Path, content: bytes) -> None:
     """A folder that can't be written costs only time."""
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(content).digest() + content)
-        draft.replace(path)
+        with disk.replacing(path) as file:
+            file.write(hashlib.sha256(content).digest() + content)
     except OSError as error:
         log.debug("%s was not kept: %s", path, error)
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -1,7 +1,7 @@
 """The shape of a decoder. Every family is one of these: see `families.py`."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 Mixer = Literal["attention", "deltanet"]
 Activation = Literal["silu", "gelu", "sigmoid"]  # of a gate. GELU is in its tanh form
@@ -168,20 +168,3 @@ class ModelConfig:
     def one_layer(self, mixer: Mixer) -> "ModelConfig":
         """With only its first layer of that kind."""
         return replace(self, layers=(self.layers[self.mixers.index(mixer)],))
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields if "layers" in fields else _from_first_release(dict(fields)))
-
-
-def _from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
-    """A pickle of release 0.1.0 has one config for each mixer, and doesn't say which layers have the window."""
-    attention = fields.pop("attention")
-    window = fields.pop("sliding_window")
-    if window and (attention.qkv_bias or attention.qk_norm):  # Qwen, where only some do
-        fields["max_positions"] = min(window, fields["max_positions"])
-    else:
-        attention = replace(attention, window=window)
-    mixers = {"attention": attention, "deltanet": fields.pop("deltanet")}
-    mlp = fields.pop("mlp_width"), fields.pop("mlp_bias")
-    layers = tuple(LayerConfig(mixers[kind], *mlp) for kind in fields.pop("mixers"))
-    return fields | {"layers": layers}

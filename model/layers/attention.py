@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from ..context import Context
+from ..backend import Context
 from ..weights.params import Attention
 from .linear import project
 

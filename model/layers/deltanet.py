@@ -7,8 +7,8 @@ For each token, a head's state S [value, key] decays, is corrected towards givin
 
 import jax
 
+from ..backend import Context
 from ..cache import RecurrentState
-from ..context import Context
 from ..weights.params import DeltaNet
 from .linear import project
 

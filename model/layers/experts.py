@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from ..backend import total
-from ..context import Context
+from ..backend import Context, total
 from ..weights import parallel
 from ..weights.params import Experts
 from .linear import adapted, input_of

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..backend import Backend, total
+from ..backend import Backend, Context, total
 from ..config import ModelConfig
-from ..context import Context
 from ..weights import parallel
 from ..weights.params import LayerInput, LayerInputs, Params
 from .linear import matmul, project

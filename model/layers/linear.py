@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..backend import Backend, total
-from ..context import Context
+from ..backend import Backend, Context, total
 from ..weights import parallel
 from ..weights.int4 import Stack, Weight
 from ..weights.params import Linear

@@ -2,8 +2,7 @@
 
 import jax
 
-from ..backend import total
-from ..context import Context
+from ..backend import Context, total
 from ..weights.int4 import Stack
 from ..weights.params import Linear
 from .linear import input_of, project

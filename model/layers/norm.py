@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..context import Context
+from ..backend import Context
 
 
 def add_norm(

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import DTypeLike
 
 from ..config import ModelConfig
 from . import parallel
@@ -28,12 +29,15 @@ class Factors(NamedTuple):
     b: np.ndarray  # float32 [out, rank], times the adapter's scale
 
 
+Table = tuple[Layer, ...]  # with a `LowRank` for each `Linear`, and None for all else
+
+
 class Adapters(struct.PyTreeNode):
-    table: Any
+    table: Table
     places: jax.Array  # int32 [slots]: that of each sequence's adapter, or NO_ADAPTER
 
     def attached_to(self, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
-        def attach(weights: Any, low_rank: LowRank | None) -> Any:
+        def attach(weights: Linear, low_rank: LowRank | None) -> Linear:
             return weights if low_rank is None else weights.replace(low_rank=low_rank)
 
         return jax.tree.map(attach, layers, self.table, is_leaf=lambda node: isinstance(node, Linear))
@@ -44,15 +48,15 @@ def adaptable(config: ModelConfig) -> list[Spec]:
     return jax.tree.leaves(_for_each_matrix(config, lambda spec: spec))
 
 
-def _for_each_matrix(config: ModelConfig, make: Callable[[Spec], Any]) -> Any:
-    def entry(node: Any) -> Any:
+def _for_each_matrix(config: ModelConfig, make: Callable[[Spec], object]) -> Table:
+    def entry(node: object) -> object:
         spec: Any = node.weight if isinstance(node, Linear) else None
         return make(spec) if spec and not spec.experts else None
 
     return jax.tree.map(entry, describe(config).layers, is_leaf=lambda node: isinstance(node, Linear))
 
 
-def _blank(spec: Spec, places: int, rank: int, dtype: Any, zeros: Callable[..., Any]) -> LowRank:
+def _blank(spec: Spec, places: int, rank: int, dtype: DTypeLike, zeros: Callable[..., Any]) -> LowRank:
     rank += -rank % RANK_TILE
     outputs, inputs = spec.shape
     widths = tuple(shape[0] for _, shape in spec.tensors)
@@ -60,12 +64,14 @@ def _blank(spec: Spec, places: int, rank: int, dtype: Any, zeros: Callable[..., 
     return LowRank(a, zeros((places, rank, outputs), dtype), zeros((places, len(widths)), np.int32), widths)
 
 
-def make_adapters(config: ModelConfig, dtype: Any, *, places: int, rank: int, slots: int) -> Adapters:
+def make_adapters(config: ModelConfig, dtype: DTypeLike, places: int, rank: int, slots: int) -> Adapters:
     table = _for_each_matrix(config, lambda spec: _blank(spec, places, rank, dtype, jnp.zeros))
     return Adapters(table, jnp.full(slots, NO_ADAPTER, jnp.int32))
 
 
-def table_of(factors: Mapping[str, Factors], config: ModelConfig, dtype: Any, rank: int, n: int, index: int) -> Any:
+def table_of(
+    factors: Mapping[str, Factors], config: ModelConfig, dtype: DTypeLike, rank: int, n: int, index: int
+) -> Table:
     """One adapter as a table with one place, on the host. It is the share of device `index` among n."""
 
     def entry(spec: Spec) -> LowRank:
@@ -87,8 +93,3 @@ def table_of(factors: Mapping[str, Factors], config: ModelConfig, dtype: Any, ra
         return whole.replace(b=whole.b[..., rows], widths=widths)
 
     return _for_each_matrix(config, entry)
-
-
-def put_in_place(table: Any, place: jax.Array, adapter: Any) -> Any:
-    """`adapter` is a table with one place."""
-    return jax.tree.map(lambda held, new: jax.lax.dynamic_update_slice_in_dim(held, new, place, 0), table, adapter)

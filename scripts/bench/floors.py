@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ...engine.common.engine_options import EngineOptions
 from ...engine.device.hardware import choose_backend
-from ...engine.device.planner import Capacity
+from ...engine.device.layout import Layout
 from ...model.backend import Backend
 from ...model.backends.xla import Xla
 from ...model.config import AttentionConfig, ModelConfig
@@ -66,15 +66,15 @@ class Floors:
     def seconds(self, moved: float, operations: float) -> float:
         return max(moved / self.bandwidth, operations / self.matmul)
 
-    def prefill(self, config: ModelConfig, capacity: Capacity, rows: int, tokens: int) -> float:
+    def prefill(self, config: ModelConfig, layout: Layout, rows: int, tokens: int) -> float:
         operations = tokens * _token_operations(config) + _attention_operations(config, tokens)
-        return self.seconds(capacity.weights_read(rows * tokens), rows * operations)
+        return self.seconds(layout.weights_read(rows * tokens), rows * operations)
 
-    def decode(self, config: ModelConfig, capacity: Capacity, rows: int, prompt: int, steps: int) -> float:
+    def decode(self, config: ModelConfig, layout: Layout, rows: int, prompt: int, steps: int) -> float:
         """The rows run in as few groups as `max_num_seqs` allows."""
-        groups = math.ceil(rows / capacity.limits.slots)
-        moved = groups * capacity.decode_bytes([prompt + steps // 2] * (rows // groups))
-        moved += capacity.cache_traffic([prompt + steps // 2] * (rows % groups))
+        groups = math.ceil(rows / layout.limits.slots)
+        moved = groups * layout.decode_bytes([prompt + steps // 2] * (rows // groups))
+        moved += layout.cache_traffic([prompt + steps // 2] * (rows % groups))
         operations = rows * (_token_operations(config) + 2 * config.vocab_size * config.hidden_size)
         return steps * self.seconds(moved, operations)
 

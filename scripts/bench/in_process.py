@@ -35,7 +35,7 @@ def play(llm: LLM, visits: Sequence[Visit], until: Callable[[], bool] = lambda: 
         while (due or inbox) and not until():
             while due and due[0][1].sent <= engine.now() - start:
                 index, visit = due.popleft()
-                prepared = engine.prepare(visit.prompt, greedy(visit.output_len))
+                prepared = engine.preparer.prepare(visit.prompt, greedy(visit.output_len))
                 inbox.submit(index, str(index), prepared, RequestOutputKind.DELTA)
             if not inbox:
                 _, next_visit = due[0]
@@ -55,7 +55,7 @@ def play(llm: LLM, visits: Sequence[Visit], until: Callable[[], bool] = lambda: 
     return {
         "preemptions": after.preemptions - before.preemptions,
         "recomputed_share": (after.recomputed_tokens - before.recomputed_tokens) / tokens,
-        "mean_cache_fill": byte_seconds / last / engine.capacity.pool_bytes,
+        "mean_cache_fill": byte_seconds / last / engine.layout.pool_bytes,
     }
 
 

@@ -11,13 +11,12 @@ from absl import flags as absl_flags
 
 from ...checkpoints.weights import random_fetcher
 from ...engine.common.engine_options import EngineOptions
-from ...engine.core.preparer import Frontend
+from ...engine.core.opened import open_model
 from ...engine.device import compile_cache, hardware
 from ...model import decoder
-from ...model.backend import Backend
+from ...model.backend import Backend, Context
 from ...model.cache import Batch, Blocks, make_cache
 from ...model.config import LayerConfig, ModelConfig
-from ...model.context import Context
 from ...model.weights.formats import WeightFormat, build_for_devices, build_params
 from ...model.weights.params import Attention, size_in_bytes
 from ...model.weights.specs import Spec, arrays, specs
@@ -51,7 +50,7 @@ def define(values: flags.Values) -> None:
 def run(values: flags.Values) -> int:
     options = EngineOptions(quantization="int4", dtype="bfloat16", **flags.given(values, EngineOptions))
     name = flags.model_name(values)
-    config = Frontend(name, options).checkpoint.config
+    config = open_model(name, options).checkpoint.config
     packed = WeightFormat(jnp.bfloat16, True, options.group_size)
     shapes = [
         (*spec.shape, packing.group)

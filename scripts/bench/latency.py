@@ -22,7 +22,7 @@ def run(values: flags.Values) -> int:
     steps = values.output_len - 1
     bench = work.Bench(values, [(rows, length) for length in values.input_len])
     config = bench.config
-    capacity = bench.capacity
+    layout = bench.layout
     params = work.greedy(values.output_len)
 
     def prompts(length: int, seed: int) -> list[list[int]]:
@@ -36,8 +36,8 @@ def run(values: flags.Values) -> int:
         bench.generate(prompts(length, 0), params)
         first, total = bench.repeat(lambda seed: bench.generate(prompts(length, seed), params))
         peers = {name: times[index] for name, times in bench.peers.items()}
-        floors = [bench.floors.prefill(config, capacity, rows, length)]
-        floors.append(bench.floors.decode(config, capacity, rows, length, steps))
+        floors = [bench.floors.prefill(config, layout, rows, length)]
+        floors.append(bench.floors.decode(config, layout, rows, length, steps))
 
         def add(name: str, tokens: int, floor: float, ours: float, theirs: dict[str, float]) -> None:
             rates = {peer: tokens / seconds for peer, seconds in theirs.items() if seconds > 0}

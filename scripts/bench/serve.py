@@ -60,7 +60,7 @@ def run(values: flags.Values) -> int:
         visits = load.visits(engine_of(llm).config.vocab_size, rate, seed)
         in_process.warm_up(llm)
         inside = in_process.play(llm, visits)
-        about |= {"model": engine_of(llm).frontend.model, "url": "in process"} | report.machine()
+        about |= {"model": engine_of(llm).opened.name, "url": "in process"} | report.machine()
     figures = traffic.summarise(visits, limits) | inside
     report.show(values, about, _tables(figures), figures)
     if failed := [visit.error for visit in visits if visit.error]:

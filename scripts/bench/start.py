@@ -15,7 +15,7 @@ from absl import flags as absl_flags
 from ...checkpoints.stores import shards
 from ...engine import OptionError
 from ...engine.common.engine_options import EngineOptions
-from ...engine.core.preparer import Frontend
+from ...engine.core.opened import OpenedModel, open_model
 from ...engine.device import hardware
 from .. import flags
 from . import comparison, report, server_memory, work
@@ -48,7 +48,7 @@ def define(values: flags.Values) -> None:
 
 def run(values: flags.Values) -> int:
     model = flags.model_name(values)
-    frontend = Frontend(model, EngineOptions(**flags.engine_options(values)))
+    opened = open_model(model, EngineOptions(**flags.engine_options(values)))
     own = [f"--model={model}", *flags.as_words(flags.shown(values))]
     if values.hf_token:
         os.environ["HF_TOKEN"] = values.hf_token  # others can read a command line
@@ -58,7 +58,7 @@ def run(values: flags.Values) -> int:
         commands[values.baseline] = [*chat, f"--model={values.baseline}"]
     with tempfile.TemporaryDirectory() as folder:
         if values.compare:
-            commands |= _llama_cpp(frontend, folder)
+            commands |= _llama_cpp(opened, folder)
         rounds = [{name: _start(command) for name, command in commands.items()} for _ in range(1 + values.repeats)]
 
     figures = []
@@ -72,10 +72,10 @@ def run(values: flags.Values) -> int:
     return 0
 
 
-def _llama_cpp(frontend: Frontend, folder: str) -> dict[str, list[str]]:
+def _llama_cpp(opened: OpenedModel, folder: str) -> dict[str, list[str]]:
     """Its command, once the model is converted. Empty if that failed."""
-    source = frontend.checkpoint.source
-    options = frontend.options
+    source = opened.checkpoint.source
+    options = opened.options
     if source is None or options.random_weights:
         raise OptionError("--compare needs a model's own weights; leave out --random_weights")
     job = {

@@ -99,12 +99,12 @@ def _land(streams: list[traffic.Visit], long: list[traffic.Visit]) -> bool:
 def _cache(rig: Rig, shares: list[float]) -> Iterator[Point]:
     """Each size is a share of the cache that would hold a whole batch of the load's average request."""
     with rig.engine() as llm:
-        capacity = engine_of(llm).capacity
+        layout = engine_of(llm).layout
         load = rig.load
-    per_token = (capacity.page_bytes + capacity.window_page_bytes) / capacity.limits.block_size
-    one = capacity.slot_bytes + per_token * (load.input_len + load.output_len)
+    per_token = (layout.page_bytes + layout.window_page_bytes) / layout.limits.block_size
+    one = layout.slot_bytes + per_token * (load.input_len + load.output_len)
     for share in shares or (0.125, 0.25, 0.5, 1):
-        size = int(share * min(load.num_prompts, capacity.limits.slots) * one)
+        size = int(share * min(load.num_prompts, layout.limits.slots) * one)
         with rig.engine(kv_cache_memory_bytes=size) as llm:
             yield {"x": share, "kv_cache_memory_bytes": size} | rig.measure(llm)
 

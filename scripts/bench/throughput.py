@@ -1,6 +1,7 @@
 """Times many requests that are sent at once."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def define(values: flags.Values) -> None:
         "sampling", False, "Also run with temperature, top-k, top-p and a penalty.", flag_values=values
     )
     absl_flags.DEFINE_bool("file_job", False, "Also run the prompts as a batch job on files.", flag_values=values)
-    absl_flags.DEFINE_bool("uncached", False, "Also run with prefix caching off.", flag_values=values)
+    absl_flags.DEFINE_bool("uncached", False, "Also run with no prefix shared.", flag_values=values)
     work.define(values)
 
 
@@ -52,11 +53,8 @@ def run(values: flags.Values) -> int:
         return bench.generate(prompts(seed), params.clone(**work.SAMPLING))[1]
 
     def uncached(seed: int) -> float:
-        bench.engine.frontend.caching = False
-        try:
-            return bench.generate(prompts(seed), params)[1]
-        finally:
-            bench.engine.frontend.caching = True
+        salted = [{"prompt_token_ids": ids, "cache_salt": os.urandom(8).hex()} for ids in prompts(seed)]
+        return bench.generate(salted, params)[1]
 
     offered = {"sampled": values.sampling, "file job": values.file_job, "uncached": values.uncached}
     variants = {name: run for (name, on), run in zip(offered.items(), (sampled, file_job, uncached), strict=True) if on}
@@ -69,9 +67,9 @@ def run(values: flags.Values) -> int:
 
     bench.generate(prompts(0), params)
     seconds, *others = bench.repeat(turn)
-    floor = bench.floors.prefill(config, bench.capacity, count, length)
-    floor += bench.floors.prefill(config, bench.capacity, 1, shared) if shared else 0
-    floor += bench.floors.decode(config, bench.capacity, count, shared + length, values.output_len - 1)
+    floor = bench.floors.prefill(config, bench.layout, count, length)
+    floor += bench.floors.prefill(config, bench.layout, 1, shared) if shared else 0
+    floor += bench.floors.decode(config, bench.layout, count, shared + length, values.output_len - 1)
     peers = {name: times[0][1] for name, times in bench.peers.items()}
     figures = [
         Figure(

@@ -1,7 +1,7 @@
 """What the benchmarks of the whole engine share: their flags, their prompts, and one timed run."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from absl import flags as absl_flags
 from ...checkpoints.stores import shards
 from ...engine import LLM, OptionError, SamplingParams
 from ...engine.common.engine_options import EngineOptions
-from ...engine.core.preparer import Frontend
+from ...engine.core.opened import open_model
+from ...engine.core.prompts import Prompt
 from ...engine.device import hardware
 from ...engine.llm import engine_of
 from ...model.config.families import REFERENCE_SETTINGS
@@ -50,7 +51,7 @@ def greedy(output_len: int) -> SamplingParams:
 
 
 def timed(
-    llm: LLM, prompts: list[list[int]], params: SamplingParams, adapters: list[str] | None = None
+    llm: LLM, prompts: Sequence[Prompt], params: SamplingParams, adapters: list[str] | None = None
 ) -> tuple[float, float]:
     """Seconds until every prompt has its first token, and until `generate` returns."""
     now = engine_of(llm).now
@@ -71,19 +72,19 @@ class Bench:
         self.values = values
         self.model = flags.model_name(values)
         options = flags.engine_options(values)
-        frontend = Frontend(self.model, EngineOptions(**options))
-        self.config = frontend.checkpoint.config
-        source = frontend.checkpoint.source
+        opened = open_model(self.model, EngineOptions(**options))
+        self.config = opened.checkpoint.config
+        source = opened.checkpoint.source
         longest = max(length for _, length in loads) + shared + values.output_len
-        self._refuse_longer(longest, frontend.options.max_model_len or self.config.default_context)
-        dense_files = source and not values.random_weights and not frontend.checkpoint.scheme
+        self._refuse_longer(longest, opened.options.max_model_len or self.config.default_context)
+        dense_files = source and not values.random_weights and not opened.checkpoint.scheme
         job = {
             "model": self.model if source else REFERENCE_SETTINGS,
             "revision": values.revision,
             "random_weights": bool(values.random_weights),
-            "dtype": frontend.options.dtype,
-            "int4": bool(frontend.options.quantization),
-            "threads": frontend.options.num_threads or hardware.usable_cores(),
+            "dtype": opened.options.dtype,
+            "int4": bool(opened.options.quantization),
+            "threads": opened.options.num_threads or hardware.usable_cores(),
             "folder": source and str(source.folder),
             "shards": [str(path) for path in shards(source)] if source and dense_files and values.compare else [],
             "max_model_len": longest,
@@ -95,12 +96,12 @@ class Bench:
             ],
         }
         self.peers = comparison.run_peers(("transformers", "vllm", "llama_cpp"), job) if values.compare else {}
-        hardware.open_device(frontend.options.gpu_memory_utilization)
-        self.floors = Floors.measure(frontend.options, self.config)
+        hardware.open_device(opened.options.gpu_memory_utilization)
+        self.floors = Floors.measure(opened.options, self.config)
         self.llm = LLM(self.model, **options)
         self.engine = engine_of(self.llm)
-        self.floors = self.floors.with_native_product(self.engine.backend, self.engine.form)
-        self.capacity = self.engine.capacity
+        self.floors = self.floors.with_native_product(self.engine.backend, self.engine.weights.form)
+        self.layout = self.engine.layout
         self.now = self.engine.now  # a clock that leaves out compiling
         self._refuse_longer(longest, self.llm.max_model_len)
 
@@ -115,14 +116,14 @@ class Bench:
         kept = [run(seed) for seed in range(1, self.values.repeats + 1)]
         return [statistics.median(column) for column in zip(*kept, strict=True)]
 
-    def generate(self, prompts: list[list[int]], params: SamplingParams) -> tuple[float, float]:
+    def generate(self, prompts: Sequence[Prompt], params: SamplingParams) -> tuple[float, float]:
         return timed(self.llm, prompts, params)
 
     def show(
         self, figures: list[report.Figure], settings: dict[str, Any], profiled: Callable[[], object], **more: Any
     ) -> None:
         about = {"model": self.model, **flags.shown(self.values), **settings}
-        about |= {"dtype": np.dtype(self.engine.form.dtype).name} | report.kernels(self.engine.backend)
+        about |= {"dtype": np.dtype(self.engine.weights.form.dtype).name} | report.kernels(self.engine.backend)
         text = report.figure_table(figures)
         content = dict[str, Any](figures=figures, **more)
         if self.values.profile:

@@ -2,7 +2,7 @@
 
 from absl import flags as absl_flags
 
-from ...engine.common.engine_options import ChatOptions
+from ...engine.common.request_options import ChatOptions
 from .. import console, flags
 from .conversation import Conversation
 from .session import Session

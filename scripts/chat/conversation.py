@@ -3,8 +3,6 @@
 import bisect
 import dataclasses
 import json
-import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Self
@@ -12,6 +10,7 @@ from typing import Literal, Self
 import pydantic
 
 from ...engine import RequestError
+from ...model.base import disk
 from ...model.base.errors import brief, explain
 from ..reading import read_file
 
@@ -61,11 +60,8 @@ class Conversation:
         """All of it, as OpenAI's `messages`. The file appears whole or not at all, and only its owner can read it."""
         content = json.dumps({"messages": dataclasses.replace(self, start=0).seen()}, ensure_ascii=False, indent=2)
         try:
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-                draft = Path(folder, path.name)
-                draft.touch(0o600)
-                draft.write_text(content + "\n", "utf-8", errors="backslashreplace")
-                os.replace(draft, path)
+            with disk.replacing(path, 0o600) as file:
+                file.write(f"{content}\n".encode(errors="backslashreplace"))
         except OSError as error:
             raise RequestError(f"can't write {brief(str(path), 200)}: {error.strerror}") from None
 

@@ -127,7 +127,7 @@ class Session:
             return False
 
     def _length(self, conversation: Conversation) -> int:
-        return len(engine_of(self._llm).prepare(self._prompt(conversation), self._settings.sampling()).tokens)
+        return len(engine_of(self._llm).preparer.prepare(self._prompt(conversation), self._settings.sampling()).tokens)
 
     def _prompt(self, conversation: Conversation) -> dict[str, object]:
         return {"messages": conversation.seen(), **self._settings.template()}

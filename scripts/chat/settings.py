@@ -2,7 +2,7 @@
 
 from ...engine import LLM, OptionError, SamplingParams
 from ...engine.common.checked import unknown
-from ...engine.common.engine_options import SAMPLING_SETTINGS, ChatOptions
+from ...engine.common.request_options import SAMPLING_SETTINGS, ChatOptions
 from ...engine.llm import engine_of
 from .. import console, flags
 
@@ -38,7 +38,7 @@ class ChatSettings:
             if text != "default":
                 flags.parse(self._values, [f"--{name}={text}"])
             self.template()
-            engine_of(self._llm).prepare([0], self.sampling())  # some limits are the model's
+            engine_of(self._llm).preparer.prepare([0], self.sampling())  # some limits are the model's
         except BaseException:
             flag.value = before
             raise

@@ -189,7 +189,7 @@ def test_fp8_runs_in_16_bits_or_goes_straight_to_int4(tmp_path):
     meant = as_fp8(folder, (128, 128))
     set_quantization(folder, IN_BLOCKS)
     llm = tiny.engine(folder, dtype="auto")
-    assert llm._engine.form.narrow
+    assert llm._engine.weights.form.narrow
     parity.check(llm, Oracle(folder, {name: w.astype(jnp.bfloat16) for name, w in meant.items()}), tiny.prompts(30))
     rounded = dict(saving.tensors_of(load_params(folder, quantization="int4")))[
         "layers.2.mlp.experts.4.down_proj.weight"

@@ -15,7 +15,7 @@ from headrace.checkpoints.packed import to_dense
 from headrace.checkpoints.tensors import Tensors
 from headrace.engine import CheckpointError, SamplingParams
 from headrace.engine.common.engine_options import EngineOptions
-from headrace.engine.core.preparer import Frontend
+from headrace.engine.core.opened import open_model
 from headrace.model.config.families import parse_config
 from headrace.scripts.main import main
 
@@ -140,25 +140,25 @@ def test_gemmas_raw_prompts_get_one_start_token(tmp_path):
         folder = tiny.write(tmp_path / family, family)
         tiny.write_json(folder / "tokenizer.json", spec)
         tiny.write_json(folder / "tokenizer_config.json", {"bos_token": "<bos>"})
-        tokenize = Frontend(folder, EngineOptions()).tokenize
+        tokenize = open_model(folder, EngineOptions()).tokenize
         assert (tokenize("a", 9)[1], tokenize("<bos>a", 9)[1]) == ([*start, 97], [261, 97])
         assert tokenize({"prompt": "a", "add_special_tokens": False}, 9)[1] == [97]
 
 
 def test_generation_config(tmp_path):
     folder = tiny.write(tmp_path, "llama", top_k=7)
-    assert Frontend(folder, EngineOptions()).default_params == SamplingParams(top_k=7)
+    assert open_model(folder, EngineOptions()).default_params == SamplingParams(top_k=7)
     given = {"do_sample": False, "suppress_tokens": [5], "bad_words_ids": [[6]], "stop_strings": ["x"], "num_beams": 1}
     tiny.write_json(folder / "generation_config.json", given)
     expected = SamplingParams(temperature=0, logit_bias={5: -1e9, 6: -1e9}, stop=["x"])
-    assert Frontend(folder, EngineOptions()).default_params == expected
-    own = Frontend(folder, EngineOptions()).prepare("a", SamplingParams(logit_bias={6: 1, 7: 2}), 9).params
+    assert open_model(folder, EngineOptions()).default_params == expected
+    own = open_model(folder, EngineOptions()).prepare("a", SamplingParams(logit_bias={6: 1, 7: 2}), 9).params
     assert own.logit_bias == {5: -1e9, 6: 1, 7: 2}
     tiny.write_json(folder / "generation_config.json", {"no_repeat_ngram_size": 3})
-    frontend = Frontend(folder, EngineOptions())
-    assert frontend.prepare("a", SamplingParams(), 9).tokens == [97]
+    opened = open_model(folder, EngineOptions())
+    assert opened.prepare("a", SamplingParams(), 9).tokens == [97]
     with pytest.raises(CheckpointError, match="no_repeat_ngram_size=3"):
-        frontend.prepare("a", None, 9)
+        opened.prepare("a", None, 9)
 
 
 @pytest.mark.parametrize(
@@ -172,4 +172,4 @@ def test_generation_config(tmp_path):
 def test_side_files_that_would_change_results_are_refused(tmp_path, name, content, message):
     tiny.write_json(tiny.write(tmp_path, "llama") / name, content)
     with pytest.raises(CheckpointError, match=message):
-        Frontend(tmp_path, EngineOptions())
+        open_model(tmp_path, EngineOptions())

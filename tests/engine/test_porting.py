@@ -15,8 +15,9 @@ from headrace import engine as vllm
 from headrace.checkpoints.overrides import overridden
 from headrace.engine import LLM, OptionError, RequestError, SamplingParams, run_batch
 from headrace.engine.common import vllm_arguments
-from headrace.engine.common.engine_options import EngineOptions, PoolingParams, StructuredOutputsParams
-from headrace.engine.core.preparer import Frontend
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.common.request_options import PoolingParams, StructuredOutputsParams
+from headrace.engine.core.opened import open_model
 from headrace.engine.serve.options import ServeOptions
 from headrace.model.config.families import parse_config
 from headrace.scripts import flags, porting_page, serve
@@ -92,10 +93,10 @@ def test_other_names_for_our_options(caplog):
 
 def test_quantization_may_name_what_a_release_is(checkpoint, tmp_path):
     awq = tiny.write(tmp_path, "llama", quantization_config={"quant_method": "awq", "bits": 4})
-    assert Frontend(awq, EngineOptions(quantization="AWQ")).options.quantization is None
+    assert open_model(awq, EngineOptions(quantization="AWQ")).options.quantization is None
     for folder, name in ((awq, "gptq"), (checkpoint("llama"), "awq")):
         with pytest.raises(OptionError, match="names a release in that format"):
-            Frontend(folder, EngineOptions(quantization=name))
+            open_model(folder, EngineOptions(quantization=name))
 
 
 def test_the_hub_gets_its_options(checkpoint, monkeypatch):
@@ -107,7 +108,7 @@ def test_the_hub_gets_its_options(checkpoint, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     options = EngineOptions(download_dir="models", hf_token="secret", revision="a", tokenizer_revision="b")
-    Frontend("some/model", options)
+    open_model("some/model", options)
     assert calls == [("some/model", "a", "models", "secret"), ("some/model", "b", "models", "secret")]
     assert "secret" not in f"{options!r} {options.model_dump()}"
 
@@ -117,16 +118,14 @@ def test_options_that_replace_the_models_files(tmp_path):
     tiny.write_json(folder / "generation_config.json", {"temperature": 0.5, "top_k": 3})
     (tmp_path / "own.jinja").write_text("<{{ messages[0].content }}>")
 
-    def frontend(**options):
-        return Frontend(folder, EngineOptions(**options))
+    def opened(**options):
+        return open_model(folder, EngineOptions(**options))
 
-    assert frontend(generation_config="vllm").default_params == SamplingParams()
-    assert frontend(override_generation_config={"top_k": 9}).default_params == SamplingParams(temperature=0.5, top_k=9)
-    assert frontend(hf_overrides={"max_position_embeddings": 99}).checkpoint.config.max_positions == 99
+    assert opened(generation_config="vllm").default_params == SamplingParams()
+    assert opened(override_generation_config={"top_k": 9}).default_params == SamplingParams(temperature=0.5, top_k=9)
+    assert opened(hf_overrides={"max_position_embeddings": 99}).checkpoint.config.max_positions == 99
     for template in (tmp_path / "own.jinja", "<{{ messages[0].content }}>"):
-        assert (
-            frontend(chat_template=template).tokenize({"messages": [{"role": "user", "content": "a"}]}, 9)[0] == "<a>"
-        )
+        assert opened(chat_template=template).tokenize({"messages": [{"role": "user", "content": "a"}]}, 9)[0] == "<a>"
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -179,14 +178,14 @@ def test_a_cut_prompt_keeps_its_start_and_end_tokens(tmp_path):
     folder = tiny.write(tmp_path, "llama")
     framed = {"type": "BertProcessing", "cls": ["<|im_start|>", tiny.IM_START], "sep": ["<|im_end|>", tiny.IM_END]}
     tiny.write_json(folder / "tokenizer.json", tiny.tokenizer_spec() | {"post_processor": framed})
-    frontend = Frontend(folder, EngineOptions())
-    assert frontend.prepare("abcd", SamplingParams(truncate_prompt_tokens=4), 99).tokens == [
+    opened = open_model(folder, EngineOptions())
+    assert opened.prepare("abcd", SamplingParams(truncate_prompt_tokens=4), 99).tokens == [
         tiny.IM_START,
         99,
         100,
         tiny.IM_END,
     ]
-    assert frontend.tokenizer_interface(99).encode("abcd", truncation=True, max_length=3) == [
+    assert opened.tokenizer_interface(99).encode("abcd", truncation=True, max_length=3) == [
         tiny.IM_START,
         97,
         tiny.IM_END,
@@ -224,8 +223,8 @@ def test_more_logprobs_and_an_engines_own_mode(llm, checkpoint):
 
 def test_the_tokenizer(checkpoint):
     """tests/live holds it against transformers'."""
-    frontend = Frontend(checkpoint("llama"), EngineOptions())
-    tokenizer = frontend.tokenizer_interface(256)
+    opened = open_model(checkpoint("llama"), EngineOptions())
+    tokenizer = opened.tokenizer_interface(256)
     assert (len(tokenizer), tokenizer.vocab_size, tokenizer.eos_token, tokenizer.pad_token_id) == (
         261,
         256,
@@ -247,7 +246,7 @@ def test_the_tokenizer(checkpoint):
     tokenizer.chat_template = "{{ messages[0].content }}!"
     conversations = [[{"role": "user", "content": text}] for text in "ab"]
     assert tokenizer.apply_chat_template(conversations, tokenize=False) == ["a!", "b!"]
-    assert frontend.tokenize({"messages": conversations[0]}, 9)[0] == "a!"
+    assert opened.tokenize({"messages": conversations[0]}, 9)[0] == "a!"
     for refused in (
         lambda: tokenizer("a", return_offsets_mapping=True),
         lambda: tokenizer.decode([1], clean_up_tokenization_spaces=True),

@@ -13,15 +13,19 @@ import jax.numpy as jnp
 import pytest
 import qwen
 import thunks
-from headrace.engine.common.engine_options import EngineOptions, SpeculativeConfig
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.common.speculative_config import SpeculativeConfig
+from headrace.engine.device.costs import working_bytes
 from headrace.engine.device.hardware import Memory
-from headrace.engine.device.lowering import Lowering, Shape
 from headrace.engine.device.mesh import Mesh
-from headrace.engine.device.planner import Planner, working_bytes
+from headrace.engine.device.planner import Planner
+from headrace.engine.device.programs.decode import Decode
+from headrace.engine.device.programs.prefill import Prefill
+from headrace.engine.device.programs.sample import Sample
 from headrace.engine.device.speculation.draft_model import DraftModel
-from headrace.engine.device.speculation.lengths import Drafting
 from headrace.engine.device.speculation.mtp import Mtp
 from headrace.engine.device.speculation.ngram import Ngram
+from headrace.engine.device.speculation.speculate import Speculate
 from headrace.model.backends import card_checks, card_examples, cards
 from headrace.model.backends.pallas import Pallas
 from headrace.model.backends.xla import Xla
@@ -187,11 +191,9 @@ def programs_of(layers, form, backend, method=None, model=REFERENCE, **options):
     config = dataclasses.replace(model, layers=model.layers[layers])
     drafting = method and drafting_of(method, config, form, backend)
     memory = 2 * 10**9 * max(len(config.mixers), 8)
-    capacity = Planner(config, form, backend, EngineOptions(**options), Memory(memory, memory), 1, drafting).plan()
+    layout = Planner(config, form, backend, EngineOptions(**options), Memory(memory, memory), 1, drafting).plan()
     params = abstract_params(config, form, 1, backend.lay_out)
-    return Lowering(
-        params, capacity.limits, capacity.max_len, backend, drafting=drafting, adapter_rank=capacity.adapter_rank
-    )
+    return Lowering(params, layout.limits, layout.max_len, backend, drafting=drafting, adapter_rank=layout.adapter_rank)
 
 
 def drafting_of(method, config, form, backend):
@@ -228,10 +230,10 @@ def waits_for_the_host(compiled, launched):
 @pytest.mark.parametrize(
     ("quantized", "shape", "layers"),
     [
-        (True, Shape("decode", 1), 32),
-        (True, Shape("prefill", 8192), 4),
-        (False, Shape("decode", 256), 4),
-        (True, Shape("sample"), 0),
+        (True, Decode(1), 32),
+        (True, Prefill(8192), 4),
+        (False, Decode(256), 4),
+        (True, Sample(), 0),
     ],
     ids=str,
 )
@@ -251,7 +253,7 @@ def test_whole_step(compile_step, quantized, shape, layers):
         assert memory.alias_size_in_bytes >= size_in_bytes(cache)
     for pool in {a.shape for a in jax.tree.leaves(cache.layers) if a.ndim > 3}:
         assert not re.search(rf"\[{','.join(map(str, pool))}\]\S* copy\(", text)
-    if shape == Shape("decode", 1):
+    if shape == Decode(1):
         assert text.count('custom_call_target="mosaic_gpu') == 2 + 24 * 7 + 8 * 9
         # A turn that is needed, in which greedy rows take the shortest branch of the sampler.
         (body,) = thunks.find(launched, "body")
@@ -262,7 +264,7 @@ def test_whole_step(compile_step, quantized, shape, layers):
         assert memory.temp_size_in_bytes < 50e6
 
 
-@pytest.mark.parametrize("shape", [Shape("decode", 1), Shape("prefill", 8192)], ids=str)
+@pytest.mark.parametrize("shape", [Decode(1), Prefill(8192)], ids=str)
 def test_a_step_of_a_mixture(compile_step, shape):
     """Its first four layers have every kind."""
     programs = programs_of(slice(4), INT4, WITH_INT8, model=MIXTURE)
@@ -276,7 +278,7 @@ def test_a_step_of_a_mixture(compile_step, shape):
 
 def test_a_step_with_adapters(compile_step):
     programs = programs_of(slice(2, 4), INT4, WITH_INT8, enable_lora=True)
-    compiled, launched = compile_step(programs, Shape("decode", 4))
+    compiled, launched = compile_step(programs, Decode(4))
     assert waits_for_the_host(compiled, launched) == 0
     assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(jax.eval_shape(programs.new_cache))
     assert compiled.memory_analysis().temp_size_in_bytes < 50e6
@@ -284,7 +286,7 @@ def test_a_step_with_adapters(compile_step):
 
 def test_other_models_a_step_with_heads_that_the_kernel_lacks(compile_step):
     programs = programs_of(slice(4), INT4, WITH_INT8, model=GEMMA)
-    compiled, _ = compile_step(programs, Shape("decode", 4))
+    compiled, _ = compile_step(programs, Decode(4))
     assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(jax.eval_shape(programs.new_cache))
     assert compiled.memory_analysis().temp_size_in_bytes < 200e6
 
@@ -292,7 +294,7 @@ def test_other_models_a_step_with_heads_that_the_kernel_lacks(compile_step):
 @pytest.mark.parametrize(("method", "rows"), [("mtp", 1), ("ngram", 32), ("draft_model", 4)])
 def test_a_step_that_checks_drafts(compile_step, method, rows):
     programs = programs_of(slice(2, 4), INT4, WITH_INT8, method)
-    compiled, launched = compile_step(programs, Shape("speculate", rows, drafts=7))
+    compiled, launched = compile_step(programs, Speculate(rows, drafts=7))
     assert waits_for_the_host(compiled, launched) == 0
     cache = jax.eval_shape(programs.new_cache)
     assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(cache)
@@ -304,7 +306,7 @@ def test_a_step_that_checks_drafts(compile_step, method, rows):
 def test_the_other_loops(compile_step, loops, waits):
     """`host` also shows that the count of waits can be more than 0."""
     backend = dataclasses.replace(PALLAS, loops=loops)
-    compiled, launched = compile_step(programs_of(slice(2, 4), INT4, backend), Shape("decode", 4))
+    compiled, launched = compile_step(programs_of(slice(2, 4), INT4, backend), Decode(4))
     assert ("kWhile" in thunks.outside_graphs(launched)) == waits
     assert bool(waits_for_the_host(compiled, launched)) == waits
 
@@ -329,10 +331,10 @@ def test_a_step_split_over_two_cards(devices, compile_step):
     config = dataclasses.replace(REFERENCE, layers=REFERENCE.layers[2:4])
     backend = dataclasses.replace(PALLAS, split=True)
     memory = Memory(16 * 10**9, 16 * 10**9)
-    capacity = Planner(config, INT4, backend, EngineOptions(), memory, 2).plan()
+    layout = Planner(config, INT4, backend, EngineOptions(), memory, 2).plan()
     mesh = Mesh(jax.sharding.Mesh([devices], ("copy", parallel.AXIS)))
-    programs = Lowering(abstract_params(config, INT4, 2), capacity.limits, capacity.max_len, backend, mesh)
-    compiled, launched = compile_step(programs, Shape("decode", 4), jax.NamedSharding(mesh.grid, jax.P()))
+    programs = Lowering(abstract_params(config, INT4, 2), layout.limits, layout.max_len, backend, mesh)
+    compiled, launched = compile_step(programs, Decode(4), jax.NamedSharding(mesh.grid, jax.P()))
     text = compiled.as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 1 + 7 + 9
     assert len(re.findall(r" all-reduce(-start)?\(", text)) == 1 + 2 * 2

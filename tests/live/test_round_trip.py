@@ -14,7 +14,7 @@ from headrace.checkpoints import load_params, save_params, saving
 from headrace.checkpoints.packed import to_dense
 from headrace.engine import LLM, CheckpointError, LoRARequest, PoolingParams
 from headrace.engine.common.engine_options import EngineOptions
-from headrace.engine.core.preparer import Frontend
+from headrace.engine.core.opened import open_model
 from headrace.model.weights.int4 import Rounded
 from headrace.scripts.main import main
 from oracle import Oracle
@@ -71,7 +71,7 @@ def test_int4_opens_in_transformers(checkpoint, tmp_path, family):
     saving.save(
         dense,
         params.config,
-        Frontend(checkpoint(family), EngineOptions()).checkpoint,
+        open_model(checkpoint(family), EngineOptions()).checkpoint,
         None,
         tmp_path / "dense",
         False,
@@ -151,7 +151,7 @@ def test_embeddings_of_a_model_that_transformers_saved_with_no_head(checkpoint, 
 
 
 def test_the_tokenizer_answers_as_transformers_does():
-    ours = Frontend(tiny.SMOLLM2, EngineOptions(allow_special_tokens=True)).tokenizer_interface(8192)
+    ours = open_model(tiny.SMOLLM2, EngineOptions(allow_special_tokens=True)).tokenizer_interface(8192)
     texts = ["Hello, world!", "Swift 社区 <|im_end|> and some more words"]
     conversations = [[{"role": "user", "content": text}] for text in texts]
 

@@ -15,12 +15,12 @@ from headrace.checkpoints.checkpoint import open_checkpoint
 from headrace.checkpoints.tensors import Tensors
 from headrace.engine.device import hardware
 from headrace.model import decoder
+from headrace.model.backend import Context
 from headrace.model.backends.examples import example_batch
 from headrace.model.backends.pallas import Pallas
 from headrace.model.cache import NO_SLOT, Batch, Blocks, RecurrentState, make_cache
 from headrace.model.config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.context import Context
 from headrace.model.kernels.pallas import Card, tilings
 from headrace.model.kernels.pallas.tuning import ROW_CLASSES, Product, Tiling, TunedProduct, Tuning
 from headrace.model.kernels.xla import deltanet

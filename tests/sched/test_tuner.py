@@ -15,7 +15,7 @@ class Device:
     def __init__(self, free=4, draft=0.08, prompt=512):
         self.free, self.draft, self.rng = free, draft, random.Random(0)
         self.tuner = Tuner(draft)
-        self.tuner.record_prefill(prompt, self.seconds(prompt))
+        self.tuner.observe_prefill(prompt, self.seconds(prompt))
         self.lag = 36  # the tokens of a row that a draft model has not seen
 
     def seconds(self, tokens):
@@ -41,11 +41,11 @@ class Device:
                 results = [(n, next((i for i in range(n) if self.rng.random() >= acceptance), n)) for n in drafts]
                 seconds = self.seconds(rows + sum(drafts)) + length * self.draft * self.seconds(rows)
                 made += rows + sum(accepted for _, accepted in results)
-                late.append((self.tuner.record_check, rows, results, None if backlog else seconds * noise))
+                late.append((self.tuner.observe_check, rows, results, None if backlog else seconds * noise))
                 seconds += self.draft * self.seconds(backlog) if backlog else 0
             else:
                 seconds, made = 4 * self.seconds(rows), made + 4 * rows
-                late.append((self.tuner.record_plain, rows, 4, seconds * noise))
+                late.append((self.tuner.observe_plain, rows, 4, seconds * noise))
             spent += seconds
             if len(late) == 2:
                 record, *arguments = late.popleft()
@@ -82,8 +82,8 @@ def test_it_resumes_when_the_text_becomes_easy(draft, found):
 
 def test_a_trial_waits_until_it_can_pay_for_catching_up():
     tuner = Tuner(0.1)
-    tuner.record_prefill(512, 128)
+    tuner.observe_prefill(512, 128)
     for _ in range(20):
-        tuner.record_plain(64, 4, 64)
+        tuner.observe_plain(64, 4, 64)
     assert tuner.choose(64, MOST, backlog=10_000) == 0
     assert [tuner.choose(64, MOST, backlog) for backlog in (100, 0, 0)] == [1, 1, 0]  # the second call is timed

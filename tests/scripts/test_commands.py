@@ -17,7 +17,8 @@ import pytest
 import tiny
 from headrace.engine import RequestError, SamplingParams
 from headrace.engine.batch.options import BatchOptions
-from headrace.engine.common.engine_options import SAMPLING_SETTINGS, EngineOptions
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.common.request_options import SAMPLING_SETTINGS
 from headrace.scripts import chat, console, flags, reading
 from headrace.scripts.main import main
 

@@ -45,7 +45,7 @@ def divergences(original, rounded, sequences):
 def main(text, model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=16_384):
     small = {"kernels": "native", "max_num_seqs": 1, "max_model_len": LENGTH}
     original, rounded = LLM(model, **small), LLM(model, quantization="int4", **small)
-    sequences = calibration.read_sequences(original._frontend, text, int(tokens) // LENGTH, LENGTH, 1)
+    sequences = calibration.read_sequences(original._opened, text, int(tokens) // LENGTH, LENGTH, 1)
     for (activations, head), (from_original, from_int4) in divergences(original, rounded, sequences).items():
         print(f"int8_activations={activations} int8_head={head}: KL {from_original:.4f}, from int4 {from_int4:.4f}")
 

@@ -33,7 +33,7 @@ def check(llm, reference, prompts, settings=None):
 
 def check_every_schedule(folder, reference, vocab=256, **options):
     """Alone, batched, chunked, after preemption, in a reused slot and from a cached prefix, in a pool of 384 tokens."""
-    probe = tiny.engine(folder, max_num_seqs=1, **options)._engine.capacity
+    probe = tiny.engine(folder, max_num_seqs=1, **options)._engine.layout
     tokens = 128 if probe.limits.window else 384  # of sliding layers, which need fewer
     size = (384 * probe.page_bytes + tokens * probe.window_page_bytes) // probe.limits.block_size + 6 * probe.slot_bytes
     llm = tiny.engine(folder, kv_cache_memory_bytes=size, **options)

@@ -9,7 +9,6 @@ import numpy as np
 import tiny
 from headrace.engine.device import loading
 from headrace.engine.device.speculation.drafter import Drafter, only
-from headrace.engine.device.speculation.lengths import Drafting
 
 SCRIPTS, LENGTH, MOST = 16, 256, 4
 

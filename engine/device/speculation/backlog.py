@@ -2,20 +2,30 @@
 
 from collections.abc import Iterator
 
+import jax
+
 from ....sched import Plan, Row, Sequence
-from .draft_model import MOST_LAG, DraftModel
+from ...common.speculative_config import MAX_DRAFTS
+from ..programs.prefill import pack_plan
+from ..programs.program import Launcher, Program
+
+MOST_LAG = 2 * (MAX_DRAFTS + 1)  # tokens that drafting makes up for. The host can't tell a lag of two calls from none
 
 
 class Backlog:
-    def __init__(self, drafter: DraftModel, block_size: int) -> None:
-        self._max_len = drafter.max_len
-        self._recurrent = "deltanet" in drafter.config.mixers  # it can't go back to a block's start
+    def __init__(
+        self, program: Program[jax.Array, None], size: int, block_size: int, max_len: int, recurrent: bool
+    ) -> None:
+        """`program` runs chunks of `size` tokens in all. A `recurrent` model can't go back to a block's start."""
+        self._program = program
+        self._size = size
         self._block_size = block_size
+        self._max_len = max_len
+        self._recurrent = recurrent
         self._read: dict[int, int] = {}  # by slot: positions that it has surely run
         self._pages: set[int] = set()  # those of prompts that it has run to their end, which others may share
 
     def note(self, plan: Plan) -> None:
-        """Every plan must pass through here, before anything else is done for it."""
         for row in plan.rows:
             self._pages.difference_update(row.pages)
             if row.admitted:
@@ -31,8 +41,8 @@ class Backlog:
             each.computed - self._start(each, each.slot) for each in sequences if self._lags(each.slot, each.computed)
         )
 
-    def catch_up(self, rows: list[Row], size: int) -> tuple[list[Plan], list[int]]:
-        """The chunks to run before these rows draft, in plans of `size` tokens, and the rows' `Rows.caught_up`."""
+    def catch_up(self, rows: list[Row], run: Launcher) -> tuple[list[int], bool]:
+        """Runs what these rows need before they draft. Returns their `Wanted.caught_up`, and whether anything ran."""
         chunks: list[Row] = []
         caught_up = []
         for row in rows:
@@ -41,10 +51,12 @@ class Backlog:
             if self.can_draft(row):
                 if self._lags(row.slot, row.start):
                     end = max(known - 1, 1)  # the drafting itself must run a token, to get logits
-                    chunks += self._chunks(row, end, size)
+                    chunks += self._chunks(row, end)
                 self._read[row.slot] = known
             caught_up.append(end)
-        return list(_in_plans(chunks, size)), caught_up
+        for plan in _in_plans(chunks, self._size):
+            run(self._program, pack_plan(plan, self._size, self._block_size))
+        return caught_up, bool(chunks)
 
     def _lags(self, slot: int | None, position: int) -> bool:
         return slot not in self._read or position + 1 - self._read[slot] > MOST_LAG
@@ -57,13 +69,13 @@ class Backlog:
             block += 1
         return block * self._block_size
 
-    def _chunks(self, row: Row, end: int, size: int) -> list[Row]:
+    def _chunks(self, row: Row, end: int) -> list[Row]:
         sequence = row.sequence
         block_size = self._block_size
         chunks = []
-        for start in range(self._start(sequence, row.slot), end, size):
-            count = min(size, end - start)
-            pages = sequence.pages[start // block_size : (start + count - 1) // block_size + 1]
+        for start in range(self._start(sequence, row.slot), end, self._size):
+            count = min(self._size, end - start)
+            pages = [sequence.pages[position // block_size] for position in range(start, start + count, block_size)]
             chunks.append(Row(sequence, row.slot, start, count, pages, 0, source=row.slot if start else None))
             self._pages.update(pages[: count // block_size])
         return chunks

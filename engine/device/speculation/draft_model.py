@@ -1,108 +1,145 @@
 """Drafts with a smaller model, whose keys and values lie in pages of the same numbers as the model's own.
 
-It runs only in calls that draft, and so falls behind in others. A few tokens are made up for here. For more, the host
-first runs `speculation.catch_up`.
+It runs only in calls that draft, and so falls behind in others. A few tokens are made up for as it drafts. For more,
+the host first runs `CatchUp`.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from ....model import decoder
 from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, PagedCache, write
+from ....model.cache import NO_SLOT, Batch, PagedCache, Pool, live_rows, write
 from ....model.config import ModelConfig
-from ....model.context import live_rows
+from ....model.weights.formats import WeightFormat
 from ....model.weights.params import Params
-from ...common.engine_options import MAX_DRAFTS
-from ..sampler import SamplerState
-from .drafter import CacheMaker, Drafter, Models, Wanted, only
+from ....sched import Plan
+from .. import costs
+from ..layout import Layout
+from ..programs.prefill import PrefillFields, pack_plan, planned_batch
+from ..programs.program import AnyProgram, Program
+from ..state import CacheMaker, Models, State, Stepped
+from .backlog import MOST_LAG, Backlog
+from .drafter import Drafter, Wanted, batch_of_runs, only
 
-MOST_LAG = 2 * (MAX_DRAFTS + 1)  # tokens. The host can't tell a lag of two calls from none
+_CATCH_UP_BLOCKS = 8  # in one step
 
 
-class DraftModelState(NamedTuple):
-    layers: tuple[Any, ...]  # as in `PagedCache`
+class DraftModelState(struct.PyTreeNode):
+    layers: tuple[Pool, ...]  # as in `PagedCache`
     pending: jax.Array | None
     computed: jax.Array  # int32 [slots]: the positions that it has run
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftModel(Drafter):
+    method = "draft_model"
     config: ModelConfig  # on one device
-    dtype: Any  # of its weights
     backend: Backend
     max_len: int  # a longer sequence gets no drafts
+    int4: bool = False
 
-    def new_memory(self, params: Params, backend: Backend, make_cache: CacheMaker, most: int) -> DraftModelState:
+    def new_state(self, models: Models, make_cache: CacheMaker, most: int) -> DraftModelState:
         # Records for a run that catches up, and for the drafts after it.
-        own = make_cache(self.config, self.backend.cache_dtype(self.dtype), records=2 * most)
+        own = make_cache(self.config, self.backend.cache_dtype(_params(models).dtype), 2 * most)
         return DraftModelState(own.layers, own.pending, jnp.zeros(len(own.page_table), jnp.int32))
 
-    def step(self, weights: Params, cache: PagedCache, batch: Batch) -> tuple[PagedCache, jax.Array]:
-        own, hidden, _ = decoder.step(weights, _own_cache(cache), batch, self.backend)
-        return _with_own_cache(cache, own), hidden
+    def programs(self, layout: Layout) -> list[AnyProgram]:
+        block_size = layout.limits.block_size
+        return [CatchUp(min(layout.most_rows // block_size, _CATCH_UP_BLOCKS) * block_size, self.backend)]
+
+    def new_backlog(self, layout: Layout) -> Backlog:
+        (program,) = cast(list[CatchUp], self.programs(layout))
+        return Backlog(program, program.size, layout.limits.block_size, self.max_len, "deltanet" in self.config.mixers)
+
+    def scratch_bytes(self, form: WeightFormat, tokens: int) -> int:
+        return costs.working_bytes(self.config, replace(form, int4=self.int4), self.backend, 0, tokens)
+
+    def streamed_bytes(self, models: Models) -> int:
+        return costs.streamed_bytes(_params(models), self.backend)
 
     @jax.named_scope("draft_model")
-    def draft(
-        self, models: Models, cache: PagedCache, state: SamplerState, rows: Wanted, most: int
-    ) -> tuple[PagedCache, jax.Array]:
+    def draft(self, models: Models, state: State, wanted: Wanted, most: int) -> tuple[State, jax.Array]:
         width = most + 1
-        cache = _with_computed(cache, only(rows.caught_up >= 0, rows.slots), rows.caught_up)
-        Carry = tuple[PagedCache, jax.Array]
+        state = _with_computed(state, only(wanted.caught_up >= 0, wanted.slots), wanted.caught_up)
 
         def unfinished(counts: jax.Array) -> jax.Array:
-            return only(counts < rows.wanted, rows.slots)
+            return only(counts < wanted.counts, wanted.slots)
 
-        def turn(_: jax.Array, carry: Carry) -> Carry:
+        def turn(_: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             """Runs the tokens that it has not seen. A row that reaches their end gets one more."""
-            cache, counts = carry
+            state, counts = carry
             slots = unfinished(counts)
-            computed = cache.draft.computed[slots]
-            known = rows.positions + 1 + counts
+            computed = _own(state).computed[slots]
+            known = wanted.positions + 1 + counts
             lengths = jnp.minimum(known - computed, width)
-            batch = Batch.of_runs(cache, slots, computed, lengths, width)
+            batch = batch_of_runs(state, slots, computed, lengths, width)
             assert batch.runs is not None
-            runs = batch.runs.replace(folds=computed <= rows.positions)  # a draft may have to be taken back
-            cache, hidden = self.step(models.draft, cache, batch.replace(runs=runs))
-            cache = _with_computed(cache, slots, computed + lengths)
+            runs = batch.runs.replace(folds=computed <= wanted.positions)  # a draft may have to be taken back
+            state, hidden = _step(models, state, batch.replace(runs=runs), self.backend)
+            state = _with_computed(state, slots, computed + lengths)
 
             slots = only(computed + lengths == known, slots)
-            logits = decoder.logits(
-                models.draft, hidden[runs.starts + runs.lengths - 1], self.backend, live_rows(slots)
-            )
-            tokens = self.pick(state, logits, slots, known, models.backend)
-            return cache.with_tokens(slots, known, tokens), counts + (slots != NO_SLOT)
+            newest = hidden[runs.starts + runs.lengths - 1]
+            logits = decoder.logits(_params(models), newest, self.backend, live_rows(slots))
+            tokens = self.pick(state.sampler, logits, slots, known, models.backend)
+            return state.with_tokens(slots, known, tokens), counts + (slots != NO_SLOT)
 
-        def needed(_: jax.Array, carry: Carry) -> jax.Array:
+        def needed(_: jax.Array, carry: tuple[State, jax.Array]) -> jax.Array:
             return (unfinished(carry[1]) != NO_SLOT).any()
 
-        return models.backend.repeat(turn, needed, (cache, jnp.zeros_like(rows.wanted)), most + MOST_LAG // width + 1)
+        return models.backend.repeat(turn, needed, (state, jnp.zeros_like(wanted.counts)), most + MOST_LAG // width + 1)
 
-    def follow(
-        self, models: Models, cache: PagedCache, batch: Batch, hidden: jax.Array, last: jax.Array, nexts: jax.Array
-    ) -> PagedCache:
+    def follow(self, models: Models, state: State, step: Stepped) -> State:
         """Takes back the drafts that were rejected."""
-        if batch.runs is None:
-            return cache
-        slots = only(last, batch.slots)
-        computed = cache.draft.computed[slots]
-        kept = jnp.minimum(computed, batch.positions + 1)
-        cache = _with_own_cache(cache, _own_cache(cache).without_last(slots, computed - kept))
-        return _with_computed(cache, slots, kept)
+        if step.batch.runs is None:
+            return state
+        slots = only(step.last, step.batch.slots)
+        computed = _own(state).computed[slots]
+        kept = jnp.minimum(computed, step.batch.positions + 1)
+        state = _with_cache(state, _cache(state).without_last(slots, computed - kept))
+        return _with_computed(state, slots, kept)
 
 
-def _own_cache(cache: PagedCache) -> PagedCache:
-    return PagedCache(
-        cache.draft.layers, cache.page_table, cache.block_size, cache.draft.pending, max_len=cache.max_len
-    )
+@dataclass(frozen=True)
+class CatchUp(Program[jax.Array, None]):
+    """Runs the draft model over chunks, which `pack_plan` has packed."""
+
+    size: int
+    backend: Backend
+
+    def example(self, layout: Layout) -> jax.Array:
+        return pack_plan(Plan([], []), self.size, layout.limits.block_size)
+
+    def run(self, models: Models, state: State, inputs: jax.Array) -> tuple[State, None]:
+        return _step(models, state, planned_batch(PrefillFields(*inputs)), self.backend)[0], None
 
 
-def _with_own_cache(cache: PagedCache, own: PagedCache) -> PagedCache:
-    return cache.replace(page_table=own.page_table, draft=cache.draft._replace(layers=own.layers, pending=own.pending))
+def _step(models: Models, state: State, batch: Batch, backend: Backend) -> tuple[State, jax.Array]:
+    cache, hidden, _ = decoder.step(_params(models), _cache(state), batch, backend)
+    return _with_cache(state, cache), hidden
 
 
-def _with_computed(cache: PagedCache, slots: jax.Array, positions: jax.Array) -> PagedCache:
-    return cache.replace(draft=cache.draft._replace(computed=write(cache.draft.computed, slots, positions)))
+def _params(models: Models) -> Params:
+    return cast(Params, models.draft)
+
+
+def _own(state: State) -> DraftModelState:
+    return cast(DraftModelState, state.drafter)
+
+
+def _cache(state: State) -> PagedCache:
+    return state.cache.replace(layers=_own(state).layers, pending=_own(state).pending, window_table=None)
+
+
+def _with_cache(state: State, cache: PagedCache) -> State:
+    own = _own(state).replace(layers=cache.layers, pending=cache.pending)
+    return state.replace(cache=state.cache.replace(page_table=cache.page_table), drafter=own)
+
+
+def _with_computed(state: State, slots: jax.Array, positions: jax.Array) -> State:
+    return state.replace(drafter=_own(state).replace(computed=write(_own(state).computed, slots, positions)))

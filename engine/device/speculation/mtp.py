@@ -5,77 +5,82 @@ position behind a decoding row, because it needs the token after each state.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from ....model import decoder, mtp
-from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, PagedCache, write
-from ....model.context import live_rows
-from ....model.weights.params import Params
-from ..sampler import SamplerState
-from .drafter import CacheMaker, Drafter, Models, Wanted, only
+from ....model.cache import NO_SLOT, Batch, PagedCache, Pool, live_rows, write
+from ....model.weights.params import DraftHead
+from .. import costs
+from ..state import CacheMaker, Models, State, Stepped
+from .drafter import Drafter, Wanted, only
 
 
-class MtpState(NamedTuple):
-    layers: tuple[Any, ...]  # as in `PagedCache`
+class MtpState(struct.PyTreeNode):
+    layers: tuple[Pool, ...]  # as in `PagedCache`
     hidden: jax.Array  # float32 [slots, hidden]: the model's final state before the last token
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mtp(Drafter):
-    def new_memory(self, params: Params, backend: Backend, make_cache: CacheMaker, most: int) -> MtpState:
-        config = params.config.one_layer("attention")
-        own = make_cache(config, backend.cache_dtype(params.dtype))
+    method = "mtp"
+
+    def new_state(self, models: Models, make_cache: CacheMaker, most: int) -> MtpState:
+        config = models.params.config.one_layer("attention")
+        own = make_cache(config, models.backend.cache_dtype(models.params.dtype), 0)
         return MtpState(own.layers, jnp.zeros((len(own.page_table), config.hidden_size), jnp.float32))
 
-    def draft(
-        self, models: Models, cache: PagedCache, state: SamplerState, rows: Wanted, most: int
-    ) -> tuple[PagedCache, jax.Array]:
+    def streamed_bytes(self, models: Models) -> int:
+        return costs.streamed_bytes(mtp.as_model(_head(models), models.params), models.backend)
+
+    def draft(self, models: Models, state: State, wanted: Wanted, most: int) -> tuple[State, jax.Array]:
         backend = models.backend
-        counts = jnp.where(rows.slots == NO_SLOT, 0, rows.wanted)
-        Carry = tuple[PagedCache, jax.Array]
+        counts = jnp.where(wanted.slots == NO_SLOT, 0, wanted.counts)
 
-        def turn(i: jax.Array, carry: Carry) -> Carry:
-            cache, hidden = carry
-            slots = only(i < counts, rows.slots)
-            newest = rows.positions + i
-            tokens = cache.tokens_at(slots, newest)
+        def turn(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            state, hidden = carry
+            slots = only(i < counts, wanted.slots)
+            newest = wanted.positions + i
+            tokens = state.tokens_at(slots, newest)
             batch = Batch(tokens, newest, slots, pages=jnp.zeros_like(slots), decodes=live_rows(slots))
-            cache, hidden = _step(models, cache, batch, hidden, behind=jnp.ones(len(slots), bool))
-            logits = decoder.logits(mtp.as_model(models.draft, models.params), hidden, backend, live_rows(slots))
-            drafts = self.pick(state, logits, slots, newest + 1, backend)
-            return cache.with_tokens(slots, newest + 1, drafts), hidden.astype(jnp.float32)
+            state, hidden = _step(models, state, batch, hidden, behind=jnp.ones(len(slots), bool))
+            logits = decoder.logits(mtp.as_model(_head(models), models.params), hidden, backend, live_rows(slots))
+            drafts = self.pick(state.sampler, logits, slots, newest + 1, backend)
+            return state.with_tokens(slots, newest + 1, drafts), hidden.astype(jnp.float32)
 
-        start = cache, cache.draft.hidden[rows.slots]
-        cache, _ = backend.repeat(turn, lambda i, _: i < counts.max(), start, most)
-        return cache, counts
+        state, _ = backend.repeat(turn, lambda i, _: i < counts.max(), (state, _own(state).hidden[wanted.slots]), most)
+        return state, counts
 
-    def follow(
-        self, models: Models, cache: PagedCache, batch: Batch, hidden: jax.Array, last: jax.Array, nexts: jax.Array
-    ) -> PagedCache:
+    def follow(self, models: Models, state: State, step: Stepped) -> State:
         """The head's own result is not used, so XLA drops all of its layer after the attention."""
-        hidden = hidden.astype(jnp.float32)
+        batch = step.batch
+        hidden = step.hidden.astype(jnp.float32)
         rows = jnp.arange(len(hidden))
         decoding = rows < batch.decodes
         in_run = (rows > 0) & (batch.slots == jnp.roll(batch.slots, 1))
-        before = jnp.where(in_run[:, None], jnp.roll(hidden, 1, axis=0), cache.draft.hidden[batch.slots])
-        states = jnp.where(decoding[:, None], before, hidden)
-        pairs = batch.replace(tokens=jnp.where(decoding, batch.tokens, nexts))
-        cache, _ = _step(models, cache, pairs, states, behind=decoding)
-        return cache.replace(
-            draft=cache.draft._replace(hidden=write(cache.draft.hidden, only(last, batch.slots), hidden))
-        )
+        before = jnp.where(in_run[:, None], jnp.roll(hidden, 1, axis=0), _own(state).hidden[batch.slots])
+        pairs = batch.replace(tokens=jnp.where(decoding, batch.tokens, step.nexts))
+        state, _ = _step(models, state, pairs, jnp.where(decoding[:, None], before, hidden), behind=decoding)
+        own = _own(state)
+        return state.replace(drafter=own.replace(hidden=write(own.hidden, only(step.last, batch.slots), hidden)))
 
 
-def _step(
-    models: Models, cache: PagedCache, batch: Batch, hidden: jax.Array, behind: jax.Array
-) -> tuple[PagedCache, jax.Array]:
+def _step(models: Models, state: State, batch: Batch, hidden: jax.Array, behind: jax.Array) -> tuple[State, jax.Array]:
     """The rows that are `behind` run at the position before their own."""
     positions = jnp.maximum(batch.positions - behind, 0)
-    batch = batch.replace(positions=positions, pages=cache.pages_of(batch.slots, positions))
-    own = PagedCache(cache.draft.layers, cache.page_table, cache.block_size)
-    own, hidden = mtp.step(models.draft, models.params, own, batch, hidden, models.backend)
-    return cache.replace(page_table=own.page_table, draft=cache.draft._replace(layers=own.layers)), hidden
+    batch = batch.replace(positions=positions, pages=state.cache.pages_of(batch.slots, positions))
+    cache = PagedCache(_own(state).layers, state.cache.page_table, state.cache.block_size)
+    cache, hidden = mtp.step(_head(models), models.params, cache, batch, hidden, models.backend)
+    own = _own(state).replace(layers=cache.layers)
+    return state.replace(cache=state.cache.replace(page_table=cache.page_table), drafter=own), hidden
+
+
+def _head(models: Models) -> DraftHead:
+    return cast(DraftHead, models.draft)
+
+
+def _own(state: State) -> MtpState:
+    return cast(MtpState, state.drafter)

@@ -5,35 +5,34 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ....model.cache import NO_SLOT, PagedCache, read
-from ..sampler import SamplerState
-from .drafter import Drafter, Models, Wanted, only
+from ....model.cache import NO_SLOT, read
+from ..state import Models, State
+from .drafter import Drafter, Wanted, only
 
 SEARCHED = 16_384  # the latest tokens that are searched, so that a step's time doesn't follow the context limit
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ngram(Drafter):
+    method = "ngram"
     shortest: int
     longest: int
 
     @jax.named_scope("ngram")
-    def draft(
-        self, models: Models, cache: PagedCache, state: SamplerState, rows: Wanted, most: int
-    ) -> tuple[PagedCache, jax.Array]:
-        history, end = _history(cache, rows)
+    def draft(self, models: Models, state: State, wanted: Wanted, most: int) -> tuple[State, jax.Array]:
+        history, end = _history(state, wanted)
         lengths = self._match_lengths(history, end)
         match = lengths.argmax(1)  # the earliest of the longest
         length = lengths.max(1)
         # A short match says little about what is far ahead.
-        counts = jnp.where(length == self.longest, rows.wanted, jnp.minimum(rows.wanted, length))
-        counts = jnp.where((length >= self.shortest) & (rows.slots != NO_SLOT), counts, 0)
+        counts = jnp.where(length == self.longest, wanted.counts, jnp.minimum(wanted.counts, length))
+        counts = jnp.where((length >= self.shortest) & (wanted.slots != NO_SLOT), counts, 0)
 
         ahead = jnp.arange(most)
         period = jnp.maximum(end - match, 1)[:, None]  # a draft that reaches the end goes on as the text would repeat
         drafts = jnp.take_along_axis(history, match[:, None] + 1 + ahead % period, axis=1, mode="clip")
-        slots = only(ahead < counts[:, None], rows.slots[:, None])
-        return cache.with_tokens(slots, rows.positions[:, None] + 1 + ahead, drafts), counts
+        slots = only(ahead < counts[:, None], wanted.slots[:, None])
+        return state.with_tokens(slots, wanted.positions[:, None] + 1 + ahead, drafts), counts
 
     def _match_lengths(self, history: jax.Array, end: jax.Array) -> jax.Array:
         """For each earlier place, how many of the tokens up to it equal those up to the end."""
@@ -48,11 +47,12 @@ class Ngram(Drafter):
         return lengths
 
 
-def _history(cache: PagedCache, rows: Wanted) -> tuple[jax.Array, jax.Array]:
+def _history(state: State, wanted: Wanted) -> tuple[jax.Array, jax.Array]:
     """Each row's latest pages of tokens, as [rows, tokens], and the place of its last token in them."""
-    assert cache.tokens is not None
+    assert state.tokens is not None
+    cache = state.cache
     block_size = cache.block_size
     count = min(SEARCHED // block_size, cache.page_table.shape[1])
-    start = jnp.maximum(rows.positions // block_size + 1 - count, 0) * block_size
-    pages = cache.pages_of(rows.slots[:, None], start[:, None] + jnp.arange(count) * block_size)
-    return read(cache.tokens, pages, jnp.int32).reshape(len(pages), -1), rows.positions - start
+    start = jnp.maximum(wanted.positions // block_size + 1 - count, 0) * block_size
+    pages = cache.pages_of(wanted.slots[:, None], start[:, None] + jnp.arange(count) * block_size)
+    return read(state.tokens, pages, jnp.int32).reshape(len(pages), -1), wanted.positions - start

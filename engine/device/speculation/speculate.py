@@ -1,10 +1,11 @@
-"""The programs of speculative decoding, and the layout of their inputs.
+"""The program that drafts, and checks the drafts in one step.
 
 A draft is accepted when it equals the token that the sampler picks at its position. So the output is that of plain
 decoding, whatever the drafts are.
 """
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,56 +13,67 @@ import numpy as np
 
 from ....model import decoder
 from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, PagedCache, write
-from ....model.context import live_rows
-from ....model.weights.params import Params
-from ....sched import Row
-from .. import programs, sampler
+from ....model.cache import NO_SLOT, Batch, live_rows, write
+from .. import sampler
+from ..layout import Layout
+from ..programs.call import Call
+from ..programs.decode import DecodeFields, pack_rows, with_planned_pages
+from ..programs.program import AnyProgram, Field, Program, banned_tokens, columns, sent
 from ..sampler import SampledTokens, SamplerState
-from .draft_model import DraftModel
-from .drafter import Drafter, Models, Wanted, only
+from ..state import Models, State, Stepped
+from .drafter import Wanted, batch_of_runs, drafter_of, only
 
-SPECULATE_FIELDS = programs.DECODE_FIELDS + 2
+_FREE_ROWS = 64  # a GPU multiplies padding too, and beyond so many rows that takes time
 
-
-def pack_speculate(rows: list[Row], wanted: list[int], caught_up: list[int], size: int) -> np.ndarray:
-    """A decode call's fields, and the last two of `Wanted`."""
-    more = np.pad(np.array([wanted, caught_up], np.int32), ((0, 0), (0, size - len(rows))))
-    return np.concatenate([programs.pack_decode(rows, size), more])
+Checked = tuple[SampledTokens, jax.Array]  # samples [drafts + 1, rows], and how many drafts each row had
 
 
-def speculate(
-    params: Params,
-    draft: Any,
-    cache: PagedCache,
-    state: SamplerState,
-    fields: jax.Array,
-    banned: jax.Array,
-    *,
-    backend: Backend,
-    drafter: Drafter,
-    most_drafts: int,
-) -> tuple[PagedCache, SamplerState, tuple[SampledTokens, jax.Array]]:
-    """Drafts, and checks the drafts in one step. Returns samples [most_drafts + 1, rows], and each row's drafts."""
-    models = Models(params, draft, backend)
-    width = most_drafts + 1
-    slots = state.live(fields[0])
-    wanted, caught_up = fields[programs.DECODE_FIELDS :]
-    cache, positions = programs.begin_decode(cache, state, fields)
-    cache = cache.with_tokens(slots, positions, state.last_token[slots])
-    rows = Wanted(only(wanted > 0, slots), positions, wanted, caught_up)
-    cache, drafts = drafter.draft(models, cache, state, rows, most_drafts)
+class DraftFields(NamedTuple, Generic[Field]):
+    """As in `Wanted`. They follow a decode call's fields."""
 
-    batch = Batch.of_runs(cache, slots, positions, 1 + drafts, width)
-    runs = batch.decoding(len(slots))
-    cache, hidden, _ = decoder.step(params, cache, batch, backend)
-    logits = decoder.logits(params, hidden, backend, batch.decodes)
-    state, sampled = _sample_in_order(state, logits, batch, banned, backend)
+    counts: Field
+    caught_up: Field
 
-    kept = state.position[slots] - positions
-    cache = cache.without_last(slots, runs.lengths - kept)
-    last = write(jnp.zeros(len(hidden), bool), jnp.where(slots == NO_SLOT, -1, runs.starts + kept - 1), jnp.array(True))
-    return drafter.follow(models, cache, batch, hidden, last, batch.tokens), state, (sampled, drafts)
+
+class SpeculateInputs(NamedTuple):
+    fields: jax.Array
+    banned: jax.Array
+
+
+@dataclass(frozen=True)
+class Speculate(Program[SpeculateInputs, Checked]):
+    size: int  # a bucket of rows
+    drafts: int  # the most for a row
+
+    def pack(self, layout: Layout, call: Call, rows: list[DraftFields[int]]) -> SpeculateInputs:
+        fields = np.concatenate([pack_rows(call.plan.decodes, self.size), columns(DraftFields, rows, self.size)])
+        return SpeculateInputs(sent(fields), banned_tokens(layout, call.masks, self.size))
+
+    def example(self, layout: Layout) -> SpeculateInputs:
+        return self.pack(layout, Call(), [])
+
+    def run(self, models: Models, state: State, inputs: SpeculateInputs) -> tuple[State, Checked]:
+        drafter = drafter_of(models)
+        split = len(DecodeFields._fields)
+        fields = DecodeFields(*inputs.fields[:split])
+        asked = DraftFields(*inputs.fields[split:])
+        slots = state.sampler.live(fields.slot)
+        positions = state.sampler.position[fields.slot]
+        state = with_planned_pages(state, fields).with_tokens(slots, positions, state.sampler.last_token[slots])
+        wanted = Wanted(only(asked.counts > 0, slots), positions, jnp.maximum(asked.counts, 0), asked.caught_up)
+        state, drafts = drafter.draft(models, state, wanted, self.drafts)
+
+        batch = batch_of_runs(state, slots, positions, 1 + drafts, self.drafts + 1)
+        runs = batch.decoding(self.size)
+        state, hidden, _ = state.step(models, batch)
+        logits = decoder.logits(models.params, hidden, models.backend, batch.decodes)
+        after, sampled = _sample_in_order(state.sampler, logits, batch, inputs.banned, models.backend)
+
+        kept = after.position[slots] - positions
+        state = state.replace(cache=state.cache.without_last(slots, runs.lengths - kept), sampler=after)
+        ends = jnp.where(slots == NO_SLOT, -1, runs.starts + kept - 1)
+        last = write(jnp.zeros(len(hidden), bool), ends, jnp.array(True))
+        return drafter.follow(models, state, Stepped(batch, hidden, last, batch.tokens)), (sampled, drafts)
 
 
 def _sample_in_order(
@@ -85,6 +97,14 @@ def _sample_in_order(
     return state, results
 
 
-def catch_up(draft: Params, cache: PagedCache, fields: jax.Array, *, drafter: DraftModel) -> PagedCache:
-    """Runs a draft model over chunks, which `pack_prefill` has packed."""
-    return drafter.step(draft, cache, programs.unpack_prefill(fields)[0])[0]
+def of_bucket(layout: Layout, size: int) -> list[Speculate]:
+    """From the narrowest."""
+    most = layout.most_drafts.get(size, 0)
+    shorter = [drafts for drafts in (1, 3, 7) if drafts < most and size * (drafts + 1) >= _FREE_ROWS]
+    return [Speculate(size, drafts) for drafts in (*shorter, most) if drafts]
+
+
+def up_to(layout: Layout, rows: int) -> list[AnyProgram]:
+    """All that drafting for so many sequences needs, with the drafter's own."""
+    programs = [program for size in layout.row_buckets.up_to(rows) for program in of_bucket(layout, size)]
+    return [*programs, *drafter_of(layout.models).programs(layout)] if programs else []

@@ -1,33 +1,58 @@
-"""The loop's side of speculation: it picks each call's draft length, and learns from what comes back."""
+"""The host's side of speculation: it picks each call's draft length, launches it, and learns from what comes back."""
 
 from ....sched import Plan, Sequence
-from ..runner import Outcome, Runner
-from .lengths import Drafting
+from ...common.speculative_config import SpeculativeConfig
+from ..layout import Layout
+from ..programs.call import Call, Outcome
+from ..programs.program import Launcher
+from . import lengths
+from .drafter import drafter_of
+from .speculate import DraftFields, Speculate
 from .tuner import Tuner
 
 
 class Speculator:
-    def __init__(self, runner: Runner, drafting: Drafting, streamed_bytes: int) -> None:
-        """`streamed_bytes` are those of the model's own step."""
-        self._runner = runner
-        self._drafting = drafting
-        self._tuner = Tuner(drafting.streamed_bytes / streamed_bytes)
+    def __init__(self, layout: Layout, config: SpeculativeConfig) -> None:
+        self._layout = layout
+        self._config = config
+        self._drafter = drafter_of(layout.models)
+        self._tuner = Tuner(self._drafter.streamed_bytes(layout.models) / layout.weights_read(1))
         self.fixed: int | None = None  # a length that a benchmark has set
         self.drafts = 0  # as in `Stats`
         self.draft_tokens = 0
-        self.accepted_by_position = [0] * max(runner.lowering.most_drafts.values())
+        self.accepted_by_position = [0] * max(layout.most_drafts.values())
+        self.forget()
+
+    def forget(self) -> None:
+        """The state on the device is gone."""
+        self._backlog = self._drafter.new_backlog(self._layout)
+
+    def note(self, plan: Plan) -> None:
+        """Every plan must pass through here, before anything else is done for it."""
+        if self._backlog:
+            self._backlog.note(plan)
 
     def draft_length(self, decoding: list[Sequence]) -> int:
         rows = len(decoding)
-        lowering = self._runner.lowering
-        most = lowering.most_drafts[lowering.row_buckets.fit(rows)]
-        pinned = self._drafting.pinned(rows) if self.fixed is None else self.fixed
+        most = self._layout.most_drafts[self._layout.row_buckets.fit(rows)]
+        pinned = lengths.pinned(self._config, rows) if self.fixed is None else self.fixed
         if pinned is not None:
             return min(pinned, most)
-        backlog = self._runner.backlog.tokens(decoding) if self._runner.backlog else 0
-        return self._tuner.choose(rows, most, backlog)
+        return self._tuner.choose(rows, most, self._backlog.tokens(decoding) if self._backlog else 0)
 
-    def record(self, plan: Plan, outcome: Outcome, drafts: list[int], tokens: list[int], seconds: float) -> None:
+    def launch(self, program: Speculate, call: Call, run: Launcher) -> Outcome:
+        rows = call.plan.decodes
+        counts = [row.count - 1 for row in rows]
+        positions = [-1] * len(rows)
+        caught_up = False
+        if self._backlog:
+            counts = [row.count - 1 if self._backlog.can_draft(row) else 0 for row in rows]
+            positions, caught_up = self._backlog.catch_up(rows, run)
+        sampled, drafts = run(program, program.pack(self._layout, call, list(map(DraftFields, counts, positions))))
+        drafts.copy_to_host_async()
+        return Outcome(sampled.token, sampled, drafts=drafts, caught_up=caught_up)
+
+    def observe(self, plan: Plan, outcome: Outcome, drafts: list[int], tokens: list[int], seconds: float) -> None:
         """For each row that samples: the drafts that were checked, and the tokens that it took."""
         results = [(drafted, taken - 1) for drafted, taken in zip(drafts, tokens, strict=False) if taken]
         for drafted, accepted in results:
@@ -40,8 +65,8 @@ class Speculator:
 
         rows = len(plan.decodes)
         if plan.chunks:
-            self._tuner.record_prefill(sum(row.count for row in plan.rows), seconds)
+            self._tuner.observe_prefill(sum(row.count for row in plan.rows), seconds)
         elif results:
-            self._tuner.record_check(rows, results, None if outcome.caught_up else seconds)
+            self._tuner.observe_check(rows, results, None if outcome.caught_up else seconds)
         elif any(tokens):  # or else the device may have skipped the call
-            self._tuner.record_plain(rows, max(tokens), seconds)
+            self._tuner.observe_plain(rows, max(tokens), seconds)

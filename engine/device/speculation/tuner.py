@@ -111,21 +111,21 @@ class Tuner:
         self._untimed_trial = backlog > 0
         return length
 
-    def record_prefill(self, tokens: int, seconds: float) -> None:
+    def observe_prefill(self, tokens: int, seconds: float) -> None:
         larger = tokens > 1.5 * self._prefill_tokens
         faster = tokens > self._prefill_tokens / 1.1 and seconds * self._prefill_tokens < self._prefill_seconds * tokens
         if larger or faster:
             self._prefill_tokens = tokens
             self._prefill_seconds = seconds
 
-    def record_plain(self, rows: int, steps: int, seconds: float) -> None:
+    def observe_plain(self, rows: int, steps: int, seconds: float) -> None:
         load = self._load(rows)
         load.plain.add(seconds / steps)
         self._quickest_step = min(self._quickest_step, load.plain.seconds)
         self._savings += _TRIAL_SHARE * seconds
         self._resumed = True
 
-    def record_check(self, rows: int, results: Iterable[tuple[int, int]], seconds: float | None) -> None:
+    def observe_check(self, rows: int, results: Iterable[tuple[int, int]], seconds: float | None) -> None:
         """results: the drafts and the accepted ones of each row that could draft. None is a step that wasn't timed."""
         results = list(results)
         drafted = [(drafts, accepted) for drafts, accepted in results if drafts]

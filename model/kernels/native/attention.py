@@ -2,8 +2,8 @@
 
 import jax
 
+from ...backend import Context
 from ...config import AttentionConfig
-from ...context import Context
 from ...weights.params import Attention
 from . import ffi, maths, rope
 from .buffers import Buffer

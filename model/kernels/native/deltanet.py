@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import jax
 
+from ...backend import Context
 from ...cache import FOLD, NO_SLOT, Records, RecurrentState
 from ...config import DeltaNetConfig
-from ...context import Context
 from ...weights.params import DeltaNet
 from . import ffi, maths
 from .buffers import Buffer, Lanes, either

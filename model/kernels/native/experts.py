@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...backend import Context
 from ...config import Activation, ExpertsConfig
-from ...context import Context
 from ...weights.params import Experts
 from . import ffi, maths, products
 from .arithmetic import Arithmetic

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ...cache import NO_SLOT, Batch
-from ...context import live_rows
+from ...cache import NO_SLOT, Batch, live_rows
 from .buffers import Buffer
 from .values import Value
 

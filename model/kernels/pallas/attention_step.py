@@ -8,8 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...backend import Context
 from ...cache import NO_SLOT
-from ...context import Context
 from ...weights.params import Attention
 from . import Card, mosaic, paged_attention
 from .mosaic import TILE, load

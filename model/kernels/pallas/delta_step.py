@@ -17,8 +17,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...backend import Context
 from ...cache import FOLD, NO_SLOT, RecurrentState, Runs
-from ...context import Context
 from ...weights.params import DeltaNet
 from . import Card, mosaic
 from .mosaic import PER_COLUMN, PER_ROW, WGMMA, load

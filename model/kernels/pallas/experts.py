@@ -14,8 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...backend import Context
 from ...config import Activation
-from ...context import Context
 from ...weights.int4 import TILE_IN, TILE_OUT, Int4Weight
 from ...weights.params import Experts
 from ..xla.linear import activate, in_order

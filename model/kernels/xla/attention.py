@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...backend import total
-from ...cache import NO_SLOT, Batch, read, write
+from ...backend import Context, total
+from ...cache import NO_SLOT, Batch, live_rows, read, write
 from ...config import AttentionConfig
-from ...context import Context, live_rows
 from ...weights.params import Attention
 from . import rope
 from .linear import contract

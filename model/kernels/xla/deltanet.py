@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...backend import total
+from ...backend import Context, total
 from ...cache import NO_SLOT, Batch, Blocks, RecurrentState, Replay, Runs, read, write
 from ...config import DeltaNetConfig
-from ...context import Context
 from ...weights.params import DeltaNet
 from . import replay
 from .linear import contract

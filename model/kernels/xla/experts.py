@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ...backend import Context
 from ...cache import NO_SLOT, write
 from ...config import ExpertsConfig
-from ...context import Context
 from ...weights import int4
 from ...weights.params import Experts
 from . import linear

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...cache import FOLD, NO_SLOT, Records, RecurrentState, Replay, Runs, read, write
-from ...context import live_rows
+from ...cache import FOLD, NO_SLOT, Records, RecurrentState, Replay, Runs, live_rows, read, write
 
 
 class RunTokens(NamedTuple):

@@ -26,6 +26,7 @@ def define(values: flags.Values) -> None:
     absl_flags.DEFINE_multi_enum("only", list(STAGES), list(STAGES), text, flag_values=values)
     absl_flags.DEFINE_bool("resume", False, "Go on with the run that the folder holds.", flag_values=values)
     absl_flags.DEFINE_bool("install", True, "Have engines on this kind of card use the tuning.", flag_values=values)
+    absl_flags.DEFINE_bool("compare", False, "Run the installed peers too.", flag_values=values)
     absl_flags.DEFINE_bool("rehearse", False, "Run every stage on the CPU, with a tiny model.", flag_values=values)
 
 
@@ -37,7 +38,7 @@ def run(values: flags.Values) -> int:
     folder = Path(values.output)
     with Survey(folder, values.model, values.budget, rehearse=values.rehearse, resume=values.resume) as survey:
         try:
-            survey.run(values.only, install=values.install)
+            survey.run(values.only, install=values.install, compare=values.compare)
         finally:
             if survey.machine:
                 text = summary.markdown(survey)

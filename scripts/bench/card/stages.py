@@ -1,4 +1,4 @@
-"""The stages of `bench card` and `bench targets`, in order. This process never opens the card: only its children do."""
+"""The stages of `bench card`, in order. This process never opens the card: only its children do."""
 
 import functools
 import time
@@ -10,8 +10,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from ....checkpoints.checkpoint import Checkpoint
 from ....engine.common.engine_options import EngineOptions
-from ....engine.core.preparer import Frontend
+from ....engine.core.opened import open_model
 from ....engine.device import cache_folder, hardware, tunings
 from ....model.backend import Loops
 from ....model.backends import card_checks, card_examples, cards, verdicts
@@ -75,10 +76,7 @@ class Survey:
     def __exit__(self, *_: object) -> None:
         self.journal.close()
 
-    def run(
-        self, stages: Collection[str], *, install: bool, runs: Collection[str] | None = None, compare: bool = False
-    ) -> None:
-        """`runs` are the benchmarks of the stages speed, speculation and profile. Unset: all."""
+    def run(self, stages: Collection[str], *, install: bool, compare: bool = False) -> None:
         timed = bool({"tuning", "speed", "speculation", "profile"} & {*stages})
         self.stopped = "it was interrupted"
         try:
@@ -87,18 +85,18 @@ class Survey:
             if timed or "parity" in stages:
                 self._compare_with_xla()
             if self.agrees and "speed" in stages:
-                self._measure("speed", self.loads.runs, runs, self.runs, ["--compare"] * compare)
+                self._measure("speed", self.loads.runs, self.runs, ["--compare"] * compare)
             if self.agrees and "speculation" in stages and self.config.deltanet:
-                self._speculate(runs)
+                self._speculate()
             untuned = self.tuning
             if self.agrees and "tuning" in stages:
                 self._tune(install)
             if self.tuning != untuned and "speed" in stages:
-                self._measure("tuned speed", {"int4, tuned": self.loads.runs["int4"]}, None, self.runs, [])
+                self._measure("tuned speed", {"int4, tuned": self.loads.runs["int4"]}, self.runs, [])
             if "mma" in stages:
                 self._check_mma()
             if self.agrees and "profile" in stages:
-                self._measure("profile", self.loads.profiles, runs, self.profiles, [])
+                self._measure("profile", self.loads.profiles, self.profiles, [])
             self.stopped = None
         except Stop as reason:
             self.stopped = str(reason)
@@ -228,12 +226,7 @@ class Survey:
         return self.tuning.model_copy(update=changes)
 
     def _measure(
-        self,
-        stage: str,
-        benchmarks: dict[str, tuple[str, ...]],
-        wanted: Collection[str] | None,
-        results: dict[str, Any],
-        more: list[str],
+        self, stage: str, benchmarks: dict[str, tuple[str, ...]], results: dict[str, Any], more: list[str]
     ) -> None:
         """One at a time, each with the whole card. They share a compile cache, which is empty for the run "cold"."""
         options = self._options(None, self._engine_kernels(), self.tuning)
@@ -241,24 +234,20 @@ class Survey:
         common += [f"--disabled_kernels={name}" for name in options["disabled_kernels"]]
         cache = self.folder / "work" / "timed-programs"
         for name, arguments in benchmarks.items():
-            if wanted is not None and name not in wanted:
-                continue
             dtype = ["--dtype=bfloat16"] * self.rehearse
             call = functools.partial(items.benchmark, [*arguments, *common, *dtype, *more], empty_cache=name == "cold")
             job = self._job(name, call, 1200 if more else 300, sharing=False, cache=cache)
             if (value := self._run(stage, [job], self.tuning)[name].value) is not None:
                 results[name] = value
 
-    def _speculate(self, wanted: Collection[str] | None) -> None:
+    def _speculate(self) -> None:
         """With Qwen3.5's draft head, once an engine that drafts has agreed with XLA too."""
-        if wanted is not None and not self.loads.speculation.keys() & wanted:
-            return
         options = self._options("int4", self._engine_kernels(), self.tuning)
         options["speculative_config"] = {"method": "mtp", "num_speculative_tokens_per_batch_size": [[1, 4, 3]]}
         call = functools.partial(parity.compare, self._short_model, options, self.loads)
         job = self._job("int4", call, _PARITY_DEADLINE)
         if parity.agrees(self._run("parity with drafts", [job], self.tuning)[job.name].value):
-            self._measure("speculation", self.loads.speculation, wanted, self.runs, [])
+            self._measure("speculation", self.loads.speculation, self.runs, [])
 
     def _check_mma(self) -> None:
         """Hopper can run the products of the cards that lack `wgmma`, so a visit to one tests those too."""
@@ -353,8 +342,8 @@ class Survey:
         return self._run(stage, jobs, self.tuning, self._at_once)
 
 
-def _open(model: str) -> Any:
-    return Frontend(model, EngineOptions(random_weights=True)).checkpoint
+def _open(model: str) -> Checkpoint:
+    return open_model(model, EngineOptions(random_weights=True)).checkpoint
 
 
 def _at_fault(ending: Ending) -> bool:

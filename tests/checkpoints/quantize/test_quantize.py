@@ -11,7 +11,7 @@ from headrace.checkpoints import load_params, saving
 from headrace.checkpoints.packed import to_dense
 from headrace.checkpoints.quantize import rounding, tuning
 from headrace.engine.common.engine_options import EngineOptions
-from headrace.engine.core.preparer import Frontend
+from headrace.engine.core.opened import open_model
 from headrace.engine.quantize import calibration
 from headrace.scripts.main import main
 from oracle import Oracle
@@ -127,7 +127,7 @@ def test_bad_input(quantize, tmp_path, flags, message):
 )
 def test_forms_of_calibration_text(checkpoint, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    ids = calibration.read_sequences(Frontend(checkpoint("qwen2"), EngineOptions()), str(tmp_path / name), 9, 4, 1)
+    ids = calibration.read_sequences(open_model(checkpoint("qwen2"), EngineOptions()), str(tmp_path / name), 9, 4, 1)
     assert ids.tolist() == [list(b"ab\n\n"), list(b"cd\n\n")]
 
 

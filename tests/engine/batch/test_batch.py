@@ -295,7 +295,7 @@ def test_a_job_of_format_version_1_resumes(job):
     """These bytes are what users have on disk. They must open in every later release."""
     job.output.write_text('{"id": "q0", "text": "kept", "line": 1, "input_digest": "7f7e98b0e2677360"}\n')
     state = {"dtype": "float32", "max_model_len": 256, "seed": 7, "max_tokens": 6}
-    source = job.llm._frontend.checkpoint.source
+    source = job.llm._opened.checkpoint.source
     state["model"] = fingerprint(source, [source.folder / "model.safetensors"])
     tiny.write_json(job.output.with_name("out.jsonl.state"), {"format_version": 1, "job": state})
     assert [result["text"] == "kept" for result in job.run(LINES[:2])] == [True, False]
@@ -387,7 +387,7 @@ def test_a_job_knows_what_dtype_auto_chose(job, checkpoint, monkeypatch):
     job.run(LINES[:1])
     choose = loading.choose_format
     with monkeypatch.context() as patch:  # as it does with less memory
-        patch.setattr(loading, "choose_format", lambda *a: dataclasses.replace(choose(*a), dtype=jnp.bfloat16))
+        patch.setattr(precision, "choose_format", lambda *a: dataclasses.replace(choose(*a), dtype=jnp.bfloat16))
         job.llm = tiny.engine(checkpoint("qwen3_5"), dtype="auto")
     with pytest.raises(BatchError, match=r"dtype was 'float32' and is now 'bfloat16'; set dtype=float32"):
         job.run(LINES[:2])
@@ -458,6 +458,6 @@ def test_common_data_sets(job, caplog):
 
 
 def test_a_ray_worker_that_cannot_start_says_why_and_is_not_restarted(monkeypatch):
-    monkeypatch.setattr(cluster, "Frontend", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(cluster, "open_model", lambda *_, **__: 1 / 0)
     worker = cluster.Generate(cluster._Recipe("model", ".", {}, {}, {}, {}, 0, None))
     assert "division by zero" in pickle.loads(worker(cluster._block([]))["pickle"][0].as_py())

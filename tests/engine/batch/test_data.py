@@ -14,7 +14,7 @@ from headrace.engine.batch.ids import Ids
 from headrace.engine.batch.template import Template
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.loop import Loop
-from headrace.engine.core.preparer import Frontend
+from headrace.engine.core.opened import open_model
 from headrace.engine.device.planner import context_limit
 from headrace.engine.text.markup import NO_MARKUP
 
@@ -126,9 +126,9 @@ def test_the_queue_counts_sequences(llm, monkeypatch):
 def released(name, llm, folder):
     """The job's output as it was after one line, and all that the release went on to write."""
     state = json.loads((FIXTURES / f"{name}.jsonl.state").read_text())
-    source = llm._frontend.checkpoint.source
+    source = llm._opened.checkpoint.source
     state["job"]["model"] = fingerprint(source, [source.folder / "model.safetensors"])
-    if llm._frontend.options.max_model_len is None:
+    if llm._opened.options.max_model_len is None:
         del state["job"]["max_model_len"]
     tiny.write_json(folder / "out.jsonl.state", state)
     whole = (FIXTURES / f"{name}.jsonl").read_bytes()
@@ -146,8 +146,8 @@ def test_a_job_of_the_release_finishes_as_it_began(llm, tmp_path, name):
 
 
 def test_a_job_of_the_release_keeps_longropes_long_factors(checkpoint, tmp_path):
-    frontend = Frontend(checkpoint("phi3"), EngineOptions(), legacy=True)
-    assert context_limit(frontend.checkpoint.config, frontend.options) == 4096
+    opened = open_model(checkpoint("phi3"), EngineOptions(), legacy=True)
+    assert context_limit(opened.checkpoint.config, opened.options) == 4096
     short, long = (tiny.engine(checkpoint("phi3"), max_model_len=length) for length in (None, 1024))
     released("jsonl", short, tmp_path)
     with pytest.raises(BatchError, match="set max_model_len above 512"):

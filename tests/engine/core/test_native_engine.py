@@ -16,8 +16,11 @@ import pytest
 import tiny
 from headrace.checkpoints import load_params
 from headrace.engine import LLM, BatchError, NotEnoughMemoryError, OptionError, SamplingParams, run_batch
-from headrace.engine.device import hardware, loading
-from headrace.engine.device.lowering import Shape
+from headrace.engine.device import hardware
+from headrace.engine.device.programs.decode import Decode
+from headrace.engine.device.programs.prefill import Prefill
+from headrace.engine.device.programs.sample import Sample
+from headrace.engine.device.programs.score import ScorePrompt
 from headrace.model import forward
 from headrace.model.kernels.native import crew, ffi
 from headrace.model.weights.formats import WeightFormat
@@ -44,7 +47,7 @@ def tensors_of(folder, factor=1.0):
 
 
 def held(llm):
-    return size_in_bytes(llm._engine.runner.params)
+    return size_in_bytes(llm._engine.weights.models.params)
 
 
 def assert_same_tree(got, expected):
@@ -60,12 +63,12 @@ def test_a_step_has_no_dot_and_xla_never_touches_the_cache(folder, options):
     if options.get("tensor_parallel_size", 1) > jax.device_count():
         pytest.skip("it needs two devices")
     runner = tiny.engine(folder, kernels="native", **options)._engine.runner
-    shapes = [Shape("prefill", 32), Shape("decode", 2), Shape("sample"), Shape("score")]
+    shapes = [Prefill(32), Decode(2), Sample(), ScorePrompt()]
     runner.compiler.compile(shapes)
     pools = jax.tree.leaves(jax.eval_shape(runner.lowering.new_cache).layers)
     dimensions = "|".join(re.escape(str(list(pool.shape)).replace(" ", "")) for pool in pools)
     for shape in shapes:
-        text = runner.compiled[shape].as_text()
+        text = runner.compiler.compiled[shape].as_text()
         assert not re.search(r" (dot|convolution)\(|onednn", text), shape
         # Whatever reads a pool in a fusion has it as a parameter, and so shows in the fusion's signature.
         assert not re.search(rf"^%fused\S* \(.*({dimensions})", text, re.MULTILINE), shape
@@ -75,8 +78,8 @@ def test_a_step_has_no_dot_and_xla_never_touches_the_cache(folder, options):
 
 def test_auto_holds_bfloat16_and_computes_as_float32_does(folder):
     narrow, wide = tiny.engine(folder, dtype="auto"), tiny.engine(folder)
-    assert held(narrow) == narrow._engine.capacity.weight_bytes < 0.55 * held(wide)
-    assert narrow._engine.capacity.page_bytes == wide._engine.capacity.page_bytes
+    assert held(narrow) == narrow._engine.layout.weight_bytes < 0.55 * held(wide)
+    assert narrow._engine.layout.page_bytes == wide._engine.layout.page_bytes
     parity.check(narrow, Oracle(folder, tensors_of(folder)), tiny.prompts(5, 120))
     assert_same_tree(narrow.params, load_params(folder))
 
@@ -120,7 +123,7 @@ def test_the_8_bit_head_is_a_derived_copy(folder, tmp_path):
     llm, plain = tiny.engine(folder, **INT4), tiny.engine(folder, **INT4, int8_head=False)
     before = logprobs(llm)
     assert before != logprobs(plain)
-    assert llm._engine.capacity.streamed_bytes < plain._engine.capacity.streamed_bytes
+    assert llm._engine.layout.streamed_bytes < plain._engine.layout.streamed_bytes
     assert_same_tree(llm.params, load_params(folder, quantization="int4"))
     llm.save(tmp_path / "saved")
     assert_same_tree(load_params(tmp_path / "saved"), llm.params)
@@ -218,9 +221,9 @@ def test_jobs_that_overlap_leave_the_engine_as_it_was(folder):
 @pytest.mark.parametrize(("tokens", "token_bytes"), [(4096, 512), (3000, 256)])
 def test_weights_too_large_for_float32_keep_their_whole_context(folder, monkeypatch, tokens, token_bytes):
     """The cache has room for so many tokens in float32."""
-    monkeypatch.setattr(loading, "choose_format", lambda *_: WeightFormat(jnp.bfloat16))
+    monkeypatch.setattr(precision, "choose_format", lambda *_: WeightFormat(jnp.bfloat16))
     llm = LLM(folder, max_num_seqs=1, kv_cache_memory_bytes=tokens * 512 + 30_000)
-    assert (llm.max_model_len, llm._engine.capacity.page_bytes, llm.params.dtype) == (
+    assert (llm.max_model_len, llm._engine.layout.page_bytes, llm.params.dtype) == (
         4096,
         16 * token_bytes,
         jnp.bfloat16,

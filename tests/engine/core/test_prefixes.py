@@ -9,7 +9,7 @@ from oracle import Oracle
 
 @pytest.mark.parametrize("family", ["qwen3_5", "llama"])
 def test_on_and_off_agree_under_eviction_and_preemption(checkpoint, family):
-    probe = tiny.engine(checkpoint(family), max_num_seqs=1)._engine.capacity
+    probe = tiny.engine(checkpoint(family), max_num_seqs=1)._engine.layout
     size = 384 // probe.limits.block_size * probe.page_bytes + 6 * probe.slot_bytes
     on, off = (
         tiny.engine(checkpoint(family), kv_cache_memory_bytes=size, enable_prefix_caching=c) for c in (True, False)

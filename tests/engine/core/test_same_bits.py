@@ -71,7 +71,7 @@ def test_any_schedule_gives_the_same_bits(tmp_path, family, options):
     single = tiny.engine(folder, max_num_seqs=1, num_threads=1, enable_prefix_caching=False, **options)
     alone = [bits(result) for result in single.generate(prompts, params)]
 
-    sizes = single._engine.capacity
+    sizes = single._engine.layout
     memory = 30 * sizes.page_bytes + 20 * sizes.window_page_bytes + 12 * sizes.slot_bytes
     crowded = {"max_num_seqs": 7, "max_num_batched_tokens": 48, "kv_cache_memory_bytes": memory, "num_threads": 3}
     llm, cached = tiny.engine(folder, **crowded, **options), 0

@@ -34,7 +34,7 @@ def pairs(checkpoint):
     @functools.cache
     def get(family):
         config = {"method": "ngram", "num_speculative_tokens": MOST}
-        sizes = tiny.engine(checkpoint(family), max_num_seqs=1, speculative_config=config)._engine.capacity
+        sizes = tiny.engine(checkpoint(family), max_num_seqs=1, speculative_config=config)._engine.layout
         return Pair(checkpoint(family), kv_cache_memory_bytes=17 * sizes.page_bytes + 6 * sizes.slot_bytes)
 
     return get
@@ -50,7 +50,7 @@ def pair(pairs, request):
 def last_state(llm, length):
     """Of the sequence that ended last, with records applied: its keys and values, states and convolution inputs."""
     engine = llm._engine
-    cache, slot = jax.device_get(engine.runner._memory[0]), engine.loop.scheduler.slots.empty[-1]
+    cache, slot = jax.device_get(engine.runner._state.cache), engine.loop.scheduler.slots.empty[-1]
     exact, states = [], []
     for pool in map(engine.backend.export_pool, cache.layers):
         if not hasattr(pool, "state"):
@@ -181,7 +181,7 @@ def test_an_end_token_drafted_at_min_tokens_and_before(pair, min_tokens):
 def test_accepted_tokens_have_the_models_logprobs(pair):
     (result,), drafted, accepted = pair.check(tiny.prompts(10), parity.params(16, logprobs=2))
     assert drafted == accepted == 12
-    assert parity.worst_gap(result, Oracle(pair.llm._frontend.checkpoint.source.folder)) < parity.TOLERANCE
+    assert parity.worst_gap(result, Oracle(pair.llm._opened.checkpoint.source.folder)) < parity.TOLERANCE
 
 
 def test_thinking_ends_inside_a_draft(pair):
@@ -231,7 +231,7 @@ def test_putting_the_write_off_changes_no_bit(checkpoint, monkeypatch):
     monkeypatch.setattr(pair.llm._engine.loop.scheduler, "_draft_length", lambda _: next(lengths))
     params = [parity.params(tokens) for tokens in (60, 9, 14, 5)]
     assert pair.check(tiny.prompts(5, 120, 90, 100), params, wrong=tuple(range(0, 256, 5)))[2] > 5
-    assert pair.llm._engine.runner._memory[0].most_records == 2
+    assert pair.llm._engine.runner._state.cache.most_records == 2
 
 
 @pytest.mark.parametrize("event", ["abort", "failure"])

@@ -10,13 +10,17 @@ import jax.numpy as jnp
 import pytest
 import tiny
 from headrace.engine import NotEnoughMemoryError, OptionError
-from headrace.engine.common.engine_options import EngineOptions, SpeculativeConfig
+from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.common.speculative_config import SpeculativeConfig
 from headrace.engine.device import hardware
+from headrace.engine.device.costs import working_bytes
 from headrace.engine.device.hardware import Memory
-from headrace.engine.device.lowering import Lowering, Shape
-from headrace.engine.device.planner import Planner, choose_format, working_bytes
+from headrace.engine.device.planner import Planner
+from headrace.engine.device.precision import choose_format
+from headrace.engine.device.programs.decode import Decode
+from headrace.engine.device.programs.prefill import Prefill
 from headrace.engine.device.speculation.draft_model import DraftModel
-from headrace.engine.device.speculation.lengths import Drafting
+from headrace.engine.device.speculation.speculate import Speculate
 from headrace.model.backends.xla import Xla
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.weights.formats import WeightFormat, abstract_params
@@ -37,20 +41,20 @@ def plan(memory, config=REFERENCE, gpu=True, **options):
 
 
 def test_the_reference_model_on_a_large_card(caplog):
-    capacity = plan(76 * GB)
-    assert (capacity.page_bytes, capacity.slot_bytes) == (64 * 32_768, 51_511_296)
-    assert (capacity.max_len, capacity.limits.slots, capacity.limits.token_budget) == (262_144, 256, 8192)
-    assert round(capacity.decode_bytes([0]) / GB, 2) == 8.52
-    assert len(Lowering(abstract_params(TINY, BF16), capacity.limits, capacity.max_len, Xla()).shapes()) <= 20
+    layout = plan(76 * GB)
+    assert (layout.page_bytes, layout.slot_bytes) == (64 * 32_768, 51_511_296)
+    assert (layout.max_len, layout.limits.slots, layout.limits.token_budget) == (262_144, 256, 8192)
+    assert round(layout.decode_bytes([0]) / GB, 2) == 8.52
+    assert len(Lowering(abstract_params(TINY, BF16), layout.limits, layout.max_len, Xla()).shapes()) <= 20
     assert not caplog.records
 
 
 def test_a_context_that_does_not_fit_is_shortened_and_said(caplog):
     with caplog.at_level(logging.WARNING):
-        capacity = plan(16 * GB)
-    assert 20_000 < capacity.max_len == capacity.limits.pages * 64 < 262_144
-    assert capacity.limits.slots > 8
-    assert f"max_model_len is {capacity.max_len}, the longest that fits" in caplog.text
+        layout = plan(16 * GB)
+    assert 20_000 < layout.max_len == layout.limits.pages * 64 < 262_144
+    assert layout.limits.slots > 8
+    assert f"max_model_len is {layout.max_len}, the longest that fits" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -99,15 +103,15 @@ def test_any_options_are_honoured_or_refused(gpu, options):
         with pytest.raises((OptionError, NotEnoughMemoryError)):
             plan(4 * GB, TINY, gpu, **options)
         return
-    capacity = plan(4 * GB, TINY, gpu, **options)
-    limits = capacity.limits
-    assert capacity.max_len == options.get("max_model_len", capacity.max_len) <= limits.pages * limits.block_size
+    layout = plan(4 * GB, TINY, gpu, **options)
+    limits = layout.limits
+    assert layout.max_len == options.get("max_model_len", layout.max_len) <= limits.pages * limits.block_size
     assert 1 <= limits.slots <= options.get("max_num_seqs", 256)
     if "kv_cache_memory_bytes" not in options:  # only a small cache may lower it
         assert limits.slots == options.get("max_num_seqs", limits.slots)
-    least = limits.slots - 1 + limits.block_size if limits.chunked_prefill else max(capacity.max_len, limits.slots)
+    least = limits.slots - 1 + limits.block_size if limits.chunked_prefill else max(layout.max_len, limits.slots)
     assert least <= limits.token_budget <= options.get("max_num_batched_tokens", 8192)
-    size = limits.pages * capacity.page_bytes + limits.all_slots * capacity.slot_bytes
+    size = limits.pages * layout.page_bytes + limits.all_slots * layout.slot_bytes
     assert size <= options.get("kv_cache_memory_bytes", 4 * GB)
 
 
@@ -134,21 +138,21 @@ def test_a_cpu_keeps_750_mb_for_reuse_unless_an_option_sizes_the_cache(config, s
     kept = own.limits.kept_pages * own.page_bytes + (snapshots or 0) * own.slot_bytes
     assert (749e6 < kept <= 750e6, own.limits.kept_snapshots) == (True, snapshots)
     sized = planned(Xla(), kv_cache_memory_bytes=10**10), planned(Xla(), gpu_memory_utilization=0.5)
-    for capacity in (*sized, planned(Xla(gpu=True))):
-        assert (capacity.limits.kept_pages, capacity.limits.kept_snapshots) == (None, None)
+    for layout in (*sized, planned(Xla(gpu=True))):
+        assert (layout.limits.kept_pages, layout.limits.kept_snapshots) == (None, None)
 
 
 def test_a_window_lets_a_longer_context_fit():
     config = parse_config(tiny.CONFIGS["gemma3"])
     page = 16 * 2 * 2 * 16 * 2  # of one layer. Two of the three slide
     small = {"gpu": False, "kv_cache_memory_bytes": (256 + 2 * 4) * page}
-    capacity = plan(GB, config, max_model_len=4096, **small)
-    assert (capacity.limits.pages, capacity.limits.window_pages) == (256, 4)
-    assert capacity.cache_bytes([1000]) == (1000 + 2 * 20) * page // 16
+    layout = plan(GB, config, max_model_len=4096, **small)
+    assert (layout.limits.pages, layout.limits.window_pages) == (256, 4)
+    assert layout.cache_bytes([1000]) == (1000 + 2 * 20) * page // 16
     for size in (3, 7, 12, 30, 100):
-        capacity = plan(GB, config, **small | {"kv_cache_memory_bytes": size * page})
-        assert capacity.pool_bytes <= size * page
-        assert capacity.limits.window_pages >= min(4, capacity.max_len // 16)
+        layout = plan(GB, config, **small | {"kv_cache_memory_bytes": size * page})
+        assert layout.pool_bytes <= size * page
+        assert layout.limits.window_pages >= min(4, layout.max_len // 16)
     assert plan(GB, config, max_model_len=64, **small).limits.window is None
 
 
@@ -173,7 +177,7 @@ def test_no_bucket_copies_a_pool(dtype, kernels):
     programs = Lowering(abstract_params(config, form, 1, backend.lay_out), limits, 4096, backend)
     cache = jax.eval_shape(programs.new_cache)
     shapes = [shape for shape in programs.shapes() if shape.size in range(1, 65)]
-    assert {Shape("decode", 1), Shape("decode", 64), Shape("prefill", 16), Shape("prefill", 64)} <= {*shapes}
+    assert {Decode(1), Decode(64), Prefill(16), Prefill(64)} <= {*shapes}
     for shape, memory in zip(shapes, compile_all(programs, shapes), strict=True):
         assert memory.alias_size_in_bytes >= size_in_bytes(cache), shape
         assert memory.temp_size_in_bytes < min(map(size_in_bytes, jax.tree.leaves(cache.layers))), shape
@@ -190,7 +194,7 @@ def test_no_step_with_drafts_copies_a_pool(kernels):
     limits = Limits(slots=4096, pages=100_000, block_size=16, token_budget=8192, chunked_prefill=True, decode_steps=4)
     programs = Lowering(params, limits, 4096, backend, drafting=drafting)
     cache = jax.eval_shape(programs.new_cache)
-    shapes = [Shape("speculate", 4, drafts=7), Shape("decode", 1), programs.catch_up]
+    shapes = [Speculate(4, drafts=7), Decode(1), programs.catch_up]
     assert {*shapes} < {*programs.shapes()}
     assert [shape.drafts for shape in programs.shapes() if shape.size == 16 and shape.drafts] == [3, 7]
     smallest = min(size_in_bytes(pool) for pool in jax.tree.leaves(cache) if pool.size > 4096 * 512)
@@ -207,5 +211,5 @@ def test_no_step_holds_a_widened_copy_of_the_weights(form, kernels):
     backend = backend_for(kernels, config, form)
     limits = Limits(slots=2, pages=64, block_size=16, token_budget=32, chunked_prefill=True, decode_steps=4)
     programs = Lowering(abstract_params(config, form, 1, backend.lay_out), limits, 512, backend)
-    for memory in compile_all(programs, [Shape("decode", 1), Shape("prefill", 32)]):
+    for memory in compile_all(programs, [Decode(1), Prefill(32)]):
         assert memory.temp_size_in_bytes < working_bytes(config, form, backend, 2, 32) < 16 * 3 * 1024**2 * 4

@@ -6,7 +6,7 @@ import parity
 import pytest
 import tiny
 from headrace.engine.device.compiler import Compiler
-from headrace.engine.device.lowering import Shape
+from headrace.engine.device.programs.decode import Decode
 from oracle import Oracle
 
 
@@ -39,8 +39,8 @@ def test_a_job_that_drains_compiles_its_smaller_steps_in_the_background(
         future.exception()  # as if the job were long
     while ahead.has_unfinished_requests():
         outputs += ahead.step()
-    assert Shape("decode", 4) in first
-    assert foreground[len(first) :] == [Shape("decode", 2), Shape("decode", 1)] * background_fails
+    assert Decode(4) in first
+    assert foreground[len(first) :] == [Decode(2), Decode(1)] * background_fails
     gaps = [parity.worst_gap(output, Oracle(checkpoint("qwen3_5"))) for output in outputs if output.finished]
     assert [gap < parity.TOLERANCE for gap in gaps] == [True] * 3
 

@@ -10,8 +10,7 @@ import parity
 import pytest
 import tiny
 from headrace.engine import CheckpointError, OptionError, SamplingParams, run_batch
-from headrace.engine.common.engine_options import SpeculativeConfig
-from headrace.engine.device.lowering import Lowering
+from headrace.engine.common.speculative_config import SpeculativeConfig
 from headrace.engine.device.speculation import ngram, speculate
 from headrace.engine.device.speculation.drafter import Drafter, Wanted
 from headrace.model.backends.native import Native
@@ -194,8 +193,8 @@ def test_a_draft_model_does_no_work_at_length_0(checkpoint, monkeypatch):
         folder, speculative_config={"model": folder, "num_speculative_tokens_per_batch_size": [[2, 9, 0]]}
     )
     llm.generate(tiny.prompts(20, 30), parity.params())
-    assert not any(np.any(array) for array in jax.tree.leaves(llm._engine.runner._memory[0].draft))
-    assert {shape.kind for shape in llm._engine.runner.compiled} == {"admit", "prefill", "sample", "decode"}
+    assert not any(np.any(array) for array in jax.tree.leaves(llm._engine.runner._state.cache.draft))
+    assert {shape.kind for shape in llm._engine.runner.compiler.compiled} == {"admit", "prefill", "sample", "decode"}
 
 
 def test_the_tuner_tries_drafting_and_keeps_to_its_ceiling(checkpoint, monkeypatch):

@@ -8,7 +8,7 @@ import parity
 import pytest
 import tiny
 from headrace.engine import OptionError
-from headrace.engine.device.lowering import Shape
+from headrace.engine.device.programs.decode import Decode
 from headrace.model.weights.params import size_in_bytes
 from oracle import Oracle, round_to_int4
 
@@ -31,7 +31,7 @@ def test_the_split_model(tmp_path, family, size, int4):
     parity.check(llm, Oracle(folder, tensors), tiny.prompts(70, 50))
 
     runner, layers = llm._engine.runner, len(llm._engine.runner.lowering.params.layers)
-    for shape, compiled in runner.compiled.items():
+    for shape, compiled in runner.compiler.compiled.items():
         text = compiled.as_text()
         gathered = re.findall(r"= (\w+)\[([\d,]+)\]\S* all-gather(?:-start)?\(", text)
         assert all(np.prod(list(map(int, dims.split(",")))) <= 4 * tiny.VOCAB for _, dims in gathered)  # the logits
@@ -74,7 +74,7 @@ def test_each_device_holds_its_share(tmp_path, quantization, kernels, width, voc
         runner = tiny.engine(
             folder, tensor_parallel_size=size, quantization=quantization, kernels=kernels
         )._engine.runner
-        for tree in (runner.params, runner._memory[0].layers):
+        for tree in (runner.params, runner._state.cache.layers):
             yield [size_in_bytes([a.addressable_shards[i].data for a in jax.tree.leaves(tree)]) for i in range(size)]
 
     for size in (2, 4):
@@ -95,7 +95,7 @@ def test_a_callers_mesh_with_new_weights_and_sleep(checkpoint):
 
 def test_one_device_has_no_collectives(checkpoint, llm):
     one = tiny.engine(checkpoint("qwen3_5"), tensor_parallel_size=1)
-    ours, plain = (e._engine.runner.lowering.lower(Shape("decode", 1)).as_text() for e in (one, llm))
+    ours, plain = (e._engine.runner.lowering.lower(Decode(1)).as_text() for e in (one, llm))
     assert ours == plain
     assert not re.search("all_reduce|all_gather|manual", ours)
 

@@ -182,8 +182,7 @@ def test_penalties_and_bias(llm, oracle, settings):
 
 def test_preemption_keeps_counts_and_random_stream(llm, checkpoint):
     size = (
-        256 // llm._engine.capacity.limits.block_size * llm._engine.capacity.page_bytes
-        + 2 * llm._engine.capacity.slot_bytes
+        256 // llm._engine.layout.limits.block_size * llm._engine.layout.page_bytes + 2 * llm._engine.layout.slot_bytes
     )
     tight = tiny.engine(checkpoint("qwen3_5"), kv_cache_memory_bytes=size, max_num_seqs=2, max_model_len=192)
     settings = {"n": 2, "seed": 1, "max_tokens": 180, "frequency_penalty": 1, "repetition_penalty": 1.5}

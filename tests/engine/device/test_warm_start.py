@@ -15,7 +15,6 @@ import pytest
 import tiny
 from headrace.engine import OptionError, SamplingParams
 from headrace.engine.device import cache_folder, loading, weight_cache
-from headrace.engine.device.lowering import Lowering
 from headrace.model.backends.native import Native
 from headrace.model.base import disk
 from headrace.scripts.main import main
@@ -49,7 +48,8 @@ def reply(llm):
 
 def held(folder, **options):
     return [
-        np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tiny.engine(folder, **options)._engine.runner.params)
+        np.asarray(leaf).tobytes()
+        for leaf in jax.tree.leaves(tiny.engine(folder, **options)._engine.weights.models.params)
     ]
 
 
@@ -64,7 +64,7 @@ def test_a_second_start_maps_its_weights_and_traces_nothing(checkpoint, kept, bu
     (path,) = kept()
     assert (reply(llm), len(builds), path.stat().st_mode & 0o777) == (expected, 2, 0o600)
     own = [region for region in psutil.Process().memory_maps(grouped=False) if region.path == str(path)]
-    address = llm._engine.runner.params.embedding.data.unsafe_buffer_pointer()
+    address = llm._engine.weights.models.params.embedding.data.unsafe_buffer_pointer()
     assert {region.perms for region in own} == {"r--s"}
     assert any(int(low, 16) <= address < int(high, 16) for low, high in (region.addr.split("-") for region in own))
 
@@ -203,7 +203,7 @@ def test_the_cache_costs_memory_only_where_it_is_written(checkpoint):
     )
     llm.generate(tiny.prompts(20), PARAMS.clone(max_tokens=1))
     with open("/proc/self/pagemap", "rb") as pagemap:
-        for pool in llm._engine.runner._memory[0].layers:
+        for pool in llm._engine.runner._state.cache.layers:
             pages = pool.nbytes // 4096
             pagemap.seek(pool.unsafe_buffer_pointer() // 4096 * 8)
             present = np.frombuffer(pagemap.read(8 * pages), np.uint64) >> np.uint64(63)

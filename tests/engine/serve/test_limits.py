@@ -52,11 +52,11 @@ def test_a_refusal_takes_a_small_multiple_of_the_body(serve, field, make, messag
 
 
 def test_a_text_far_too_long_is_not_tokenised_whole(llm, monkeypatch):
-    tokenizer = llm._frontend.tokenizer
+    tokenizer = llm._opened.tokenizer
     encode, sizes = tokenizer.encode, []
     monkeypatch.setattr(tokenizer, "encode", lambda text, *rest: sizes.append(len(text)) or encode(text, *rest))
     with pytest.raises(ValueError, match="maximum context length"):
-        llm._frontend.prepare("ab " * 2_000_000, None, 262_144)
+        llm._engine.preparer.prepare("ab " * 2_000_000, None, 262_144)
     assert sum(sizes) < 400_000
 
 

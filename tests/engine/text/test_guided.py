@@ -10,7 +10,7 @@ import stage
 import tiny
 from headrace.engine import OptionError, RequestError, SamplingParams, StructuredOutputsParams
 from headrace.engine.common.engine_options import EngineOptions
-from headrace.engine.core.preparer import Frontend
+from headrace.engine.core.opened import open_model
 
 SCHEMA = {
     "type": "object",
@@ -144,7 +144,7 @@ def test_reasoning_streams_apart(llm):
 def test_thinking_needs_a_model_that_can(llm, monkeypatch):
     with pytest.raises(RequestError, match="no switch for thinking"):
         llm.chat(HELLO, chat_template="{{ messages[0].content }}", enable_thinking=True)
-    monkeypatch.setattr(llm._frontend.tokenizer, "think_ids", None)
+    monkeypatch.setattr(llm._opened.tokenizer, "think_ids", None)
     with pytest.raises(RequestError, match="needs a thinking model"):
         think(llm, thinking_token_budget=1)
 
@@ -198,10 +198,10 @@ def test_a_thought_may_follow_a_blank_line(tmp_path):
 
 
 def test_a_thinking_model_with_no_sampling_defaults_gets_one_warning(checkpoint, caplog):
-    frontend = Frontend(str(checkpoint("qwen3")), EngineOptions())
+    opened = open_model(str(checkpoint("qwen3")), EngineOptions())
     counts = []
     for params in (SamplingParams(top_k=20), None, None):
-        frontend.prepare({"messages": HELLO}, params, 99)
+        opened.prepare({"messages": HELLO}, params, 99)
         counts.append(caplog.text.count("think without end"))
     assert counts == [0, 1, 1]
 

@@ -1,0 +1,70 @@
+"""Chooses the form in which weights are held, and the back end that runs them."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+
+from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.tensors import Tensors
+from ...model.config import ModelConfig
+from ...model.weights.formats import Packing, WeightFormat, abstract_params, check_split
+from ...model.weights.params import Params, size_in_bytes
+from ...model.weights.specs import describe
+from ..common.engine_options import EngineOptions
+from . import hardware
+from .hardware import Memory
+from .loading import Loadable
+from .mesh import Mesh
+from .planner import Planner
+
+
+def choose_format(
+    config: ModelConfig,
+    options: EngineOptions,
+    gpu: bool,
+    memory: Memory,
+    stored: Mapping[str, Packing],
+    tp_size: int = 1,
+) -> WeightFormat:
+    wide = WeightFormat(
+        jnp.float32,
+        int4=options.quantization == "int4",
+        group_size=options.group_size,
+        int4_head=options.quantize_head,
+        keep_dense=tuple(options.keep_dense),
+        stored=stored,
+    )
+    wide.check(config)
+    check_split(config, wide, tp_size)
+    half = dataclasses.replace(wide, dtype=jnp.bfloat16)
+    if options.dtype != "auto":
+        return wide if options.dtype == "float32" else half
+    if gpu:
+        return half
+    fits = size_in_bytes(abstract_params(config, wide, tp_size)) <= memory.allowed // 2
+    return wide if fits else half
+
+
+def settle(checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, memory: Memory, split: bool) -> Loadable[Params]:
+    """Unless it is `split`, each device gets all of it."""
+    gpu = mesh.devices[0].platform != "cpu"
+    tp_size = mesh.tp_size if split else 1
+    config = checkpoint.config
+    form = choose_format(config, options, gpu, memory, {}, tp_size)  # it refuses bad options before a download
+    tensors = None
+    if not options.random_weights:
+        speculative = options.speculative_config
+        tensors = Tensors(checkpoint, draft_head=speculative is not None and speculative.method == "mtp")
+        config = tensors.config
+        form = choose_format(config, options, gpu, memory, tensors.packings, tp_size)
+
+    backend = hardware.choose_backend(options, mesh.devices, config, form, tp_size)
+    backend = dataclasses.replace(backend, split=split)
+    if options.dtype == "auto" and backend.widens_weights:
+        if form.dtype == jnp.float32:  # there is room for float32 weights, but those that come narrower stay so
+            form = dataclasses.replace(form, narrow=tensors is None or tensors.all_bfloat16)
+        elif not Planner(config, form, backend, options, memory, mesh if split else None).holds_context():
+            backend = backend.in_bfloat16()  # there is no room for a float32 cache either
+    places = mesh.places if split else [(device, 0) for device in mesh.devices]
+    return Loadable(describe(config, form.own_head), tensors, form, backend, places)

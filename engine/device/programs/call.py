@@ -1,0 +1,56 @@
+"""What the step loop asks of the device at once, and what comes back."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ....model.decoder import Probe
+from ....sched import Plan
+from ..sampler import SampledTokens
+
+
+class Scored(NamedTuple):
+    """A prompt's token whose logprob is wanted."""
+
+    row: int  # of the batch: that of the token before it
+    token: int
+    temperature: float
+
+
+class Call(NamedTuple):
+    """A plan, and what its requests add to it. With no arguments it runs nothing."""
+
+    plan: Plan = Plan([], [])
+    masks: Mapping[int, np.ndarray] = {}  # the banned tokens, as bits, of those among the sampled rows that have any
+    scored: Sequence[Scored] = ()
+    probe: Probe | None = None
+    pooled: bool = False  # a row wants its final states
+
+
+class Outcome(NamedTuple):
+    """A call's results. They are on the device, and may not be ready yet."""
+
+    last: jax.Array  # ready when the call has ended
+    sampled: SampledTokens | None  # [steps, sampled rows]
+    probed: Sequence[jax.Array] = ()  # by layer: [rows, hidden] of a prefill, [steps, rows, hidden] of a decode
+    scores: SampledTokens | None = None  # [1, scored tokens]
+    final_states: jax.Array | None = None  # [rows and more, hidden], of a prefill that is `pooled`
+    drafts: jax.Array | None = None  # [rows]: how many were checked
+    caught_up: bool = False  # the drafter had to do that first
+
+
+class ProbeShape(NamedTuple):
+    """All of a probe that its program depends on."""
+
+    structure: jax.tree_util.PyTreeDef
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @staticmethod
+    def of(probe: Probe) -> "ProbeShape":
+        leaves, structure = jax.tree.flatten(probe)
+        return ProbeShape(structure, tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves))
+
+    def example(self) -> Probe:
+        return jax.tree.unflatten(self.structure, self.leaves)

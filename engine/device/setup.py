@@ -1,0 +1,58 @@
+"""Settles how a model is held on its devices. All that can be refused is refused here, before a weight is read."""
+
+import dataclasses
+import logging
+from typing import cast
+
+import jax.numpy as jnp
+
+from ...checkpoints.checkpoint import Checkpoint
+from ...model.weights.params import Params
+from ..common.engine_options import EngineOptions
+from . import hardware
+from .layout import Layout
+from .loading import DraftLoadable, Loadable, load
+from .mesh import Mesh
+from .planner import Planner
+from .precision import settle
+from .speculation.methods import choose_drafter
+from .state import DraftWeights
+
+log = logging.getLogger("headrace")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    model: Loadable[Params]
+    draft: DraftLoadable | None
+    layout: Layout
+
+    def load_draft(self) -> DraftWeights:
+        return load(cast(Loadable[Params], self.draft), self.layout.mesh) if self.draft else None
+
+    def __str__(self) -> str:
+        form = self.model.form
+        backend = self.model.backend
+        weights = "bfloat16" if form.narrow else jnp.dtype(form.dtype).name
+        cache = jnp.dtype(backend.cache_dtype(form.dtype)).name
+        precision = weights if weights == cache else f"{weights} weights in {cache}"
+        if form.any_int4:
+            precision = f"int4 and {precision}"
+        devices = self.layout.mesh.devices
+        where = devices[0].device_kind
+        if len(devices) > 1:
+            where = f"each of {len(devices)} x {where}"
+        drafter = self.layout.models.drafter
+        drafts = f", drafting by {drafter}" if drafter else ""
+        return f"{precision} on {where} with {backend}{drafts}: {self.layout}"
+
+
+def plan(checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, draft_checkpoint: Checkpoint | None) -> Setup:
+    memory = hardware.measure_memory(mesh.devices, options.gpu_memory_utilization)
+    model = settle(checkpoint, options, mesh, memory, split=bool(mesh.grid))
+    drafter, draft = choose_drafter(model, draft_checkpoint, options, mesh, memory)
+    shapes = draft.shapes() if draft else None
+    layout = Planner(model.config, model.form, model.backend, options, memory, mesh, drafter, shapes).plan()
+    if layout.max_len == model.config.dual_chunk_from and not options.max_model_len:
+        log.warning("dual_chunk_attention_config is not implemented, so the context ends where it would begin to act")
+    return Setup(model, draft, layout)
