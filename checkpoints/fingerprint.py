@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from .files import EMBEDDING_FILES, MANIFEST, MORE_TEMPLATES, SMALL_FILES, Source
 
@@ -31,7 +31,7 @@ def _joined(hashes: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(sorted(hashes)).encode()).hexdigest()[:32]
 
 
-def digest(arrays: Iterable[Any]) -> str:
+def digest(arrays: Iterable[ArrayLike]) -> str:
     """The same for weights in memory, which are read one at a time."""
     whole = hashlib.sha256()
     for array in arrays:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig
@@ -128,7 +129,7 @@ class Tensors:
         q, scales, zeros = (np.concatenate([each[i] for each in decoded]) for i in range(3))
         return Rounded(q, scales, zeros, decoded[0].order)
 
-    def _fetch(self, spec: Spec, dtype: Any) -> np.ndarray:
+    def _fetch(self, spec: Spec, dtype: DTypeLike) -> np.ndarray:
         # Whole pages of its own: a CPU device takes them over with no copy, and they leave no hole in the heap.
         pages = mmap.mmap(-1, math.prod(spec.shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
         array = np.frombuffer(pages, dtype).reshape(spec.shape)

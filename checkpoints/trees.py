@@ -26,7 +26,7 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(_orig_mod|_fsdp_wrapped_modul
 class WeightTree:
     """A tree whose every name and shape has been checked against the config."""
 
-    def __init__(self, tree: Any, config: ModelConfig, partial: bool = False) -> None:
+    def __init__(self, tree: object, config: ModelConfig, partial: bool = False) -> None:
         """A `partial` one may lack any of the tensors."""
         self._config = config
         self._where: dict[str, tuple[Spec, Any, bool]] = {}  # by tensor: what holds it, and whether as Flax does

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ..model.base.errors import CheckpointError, OptionError, brief
 from ..model.config import ModelConfig
@@ -26,7 +27,7 @@ from .trees import WeightTree
 def load_params(
     model: str | os.PathLike[str],
     *,
-    dtype: Any = "float32",
+    dtype: DTypeLike = "float32",
     quantization: str | None = None,
     revision: str | None = None,
 ) -> Params:
@@ -86,7 +87,7 @@ def random_fetcher(config: ModelConfig, form: WeightFormat) -> Fetch:
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _uniform(seed: int, centre: float, spread: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _uniform(seed: int, centre: float, spread: float, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     def row(key: jax.Array) -> jax.Array:
         return jax.random.uniform(key, shape[1:], jnp.float32, centre - spread, centre + spread).astype(dtype)
 

@@ -74,7 +74,7 @@ class AsyncLLM:
         *,
         hidden_states: Sequence[int] | None = None,
         steering: Steering | None = None,
-        **ported: Any,
+        **ported: object,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields one prompt's output so far, or what `sampling_params.output_kind` says.
 
@@ -97,7 +97,7 @@ class AsyncLLM:
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         lora_request: LoraArgument = None,
-        **ported: Any,
+        **ported: object,
     ) -> list[EmbeddingRequestOutput]:
         with self._channel(uuid.uuid4().hex) as channel:
             arguments = prompts, pooling_params, lora_request, ported

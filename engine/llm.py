@@ -96,7 +96,7 @@ class LLM:
         *,
         hidden_states: Sequence[int] | None = None,
         steering: Steering | None = None,
-        **ported: Any,
+        **ported: object,
     ) -> list[RequestOutput]:
         """Completes one prompt or many. Returns a list in the prompts' order."""
         if (prompts is None) == (prompt_token_ids is None):
@@ -122,7 +122,7 @@ class LLM:
         enable_thinking: bool | None = None,
         hidden_states: Sequence[int] | None = None,
         steering: Steering | None = None,
-        **ported: Any,
+        **ported: object,
     ) -> list[RequestOutput]:
         """Answers one conversation or many, through the checkpoint's chat template."""
         many = is_many_conversations(messages)
@@ -147,7 +147,7 @@ class LLM:
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         use_tqdm: bool = True,
         lora_request: LoraArgument = None,
-        **ported: Any,
+        **ported: object,
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt: by the model's pooling config, or else its last token's normalised final state."""
         prepared = calls.for_embedding(self._engine, prompts, pooling_params, lora_request, ported)

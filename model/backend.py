@@ -11,7 +11,7 @@ Two conventions spare a decode step the small kernels that would sit between the
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from .cache import CPU_BLOCK_SIZE, GPU_BLOCK_SIZE, Batch, RecurrentState, Replay
 from .config import Activation, AttentionConfig, LayerConfig, ModelConfig
 from .weights.adapters import NO_ADAPTER
 from .weights.formats import WeightFormat
+from .weights.int4 import Int4Weight, Weight
 from .weights.params import Attention, DeltaNet, Experts, Linear, LowRank
 
 # How a program repeats its steps. On a GPU, XLA waits for the host at each loop or conditional that data decides,
@@ -33,6 +34,7 @@ from .weights.params import Attention, DeltaNet, Experts, Linear, LowRank
 #   no_graphs: the same with CUDA graphs off, for a driver on which they fail
 Loops = Literal["fixed", "graph", "host", "no_graphs"]
 
+Matrix: TypeAlias = Any  # as the back end's own `lay_out` gave it
 Carry = TypeVar("Carry")
 
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,CONDITIONAL,DYNAMIC_SLICE_FUSION"
@@ -116,7 +118,7 @@ class Backend(ABC):
 
     # How weights and activations are held
 
-    def lay_out(self, weight: Any, form: WeightFormat, is_head: bool) -> Any:
+    def lay_out(self, weight: jax.Array | Int4Weight, form: WeightFormat, is_head: bool) -> Weight:
         """A dense or int4 matrix as the operations below want it: unchanged, or as a `LaidOut`."""
         return weight
 
@@ -138,25 +140,17 @@ class Backend(ABC):
         """A pool of the cache, with any contents."""
         return jnp.zeros(shape, dtype)
 
-    def streamed(self, weight: Any) -> Any:
+    def streamed(self, weight: Matrix) -> Weight:
         """The part of such a matrix that a product reads."""
         return weight
 
-    def activation_dtype(self, weights: Any) -> Any:
+    def activation_dtype(self, weights: DTypeLike) -> DTypeLike:
         """Of what passes between operations, beside weights of that dtype."""
         return weights
 
-    def cache_dtype(self, weights: Any) -> Any:
+    def cache_dtype(self, weights: DTypeLike) -> DTypeLike:
         """Of the cached keys, values and convolution inputs."""
         return weights
-
-    def import_pool(self, pool: Any) -> Any:
-        """A layer's pool in the order of `cache.py`, in this back end's own order. Only checks need it."""
-        return pool
-
-    def export_pool(self, pool: Any) -> Any:
-        """The reverse of `import_pool`."""
-        return pool
 
     @abstractmethod
     def scratch_floats(self, config: ModelConfig, form: WeightFormat, slots: int, tokens: int) -> int:
@@ -174,11 +168,11 @@ class Backend(ABC):
     # The decoder's operations
 
     @abstractmethod
-    def embed(self, table: Any, tokens: jax.Array) -> jax.Array:
+    def embed(self, table: Matrix, tokens: jax.Array) -> jax.Array:
         """Returns float32 [rows, hidden]. On a mesh, an id outside this device's table gives zeros."""
 
     @abstractmethod
-    def partial_sums(self, x: jax.Array, weight: Any, dtype: Any, live: jax.Array | None = None) -> jax.Array:
+    def partial_sums(self, x: jax.Array, weight: Matrix, dtype: DTypeLike, live: jax.Array | None = None) -> jax.Array:
         """x: [rows, in] times a matrix [out, in]. Returns partials. A single one may be rounded to `dtype`."""
 
     @abstractmethod
@@ -187,7 +181,7 @@ class Backend(ABC):
 
     @abstractmethod
     def swiglu(
-        self, x: jax.Array, weight: Any, live: jax.Array | None = None, activation: Activation = "silu"
+        self, x: jax.Array, weight: Matrix, live: jax.Array | None = None, activation: Activation = "silu"
     ) -> jax.Array:
         """The weight is a gate projection above an up projection. Returns [rows, out / 2], maybe with spare rows."""
 
@@ -208,7 +202,7 @@ class Backend(ABC):
 
     @abstractmethod
     def add_norm(
-        self, x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig
+        self, x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: DTypeLike, config: ModelConfig
     ) -> tuple[jax.Array, jax.Array]:
         """x: float32 [rows, hidden]. Returns x plus any partials, and its norm in `dtype`, maybe with spare rows."""
 

@@ -1,7 +1,6 @@
 """The one decoder that runs every family, as pure functions of parameters, cache and batch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from .layers.norm import add_norm, norm
 from .weights import parallel
 from .weights.params import Attention, DeltaNet, Layer, Params
 
-_MIXERS: dict[type, Any] = {Attention: attention, DeltaNet: deltanet}
+_MIXERS: dict[type, Callable[..., tuple[Pool, jax.Array]]] = {Attention: attention, DeltaNet: deltanet}
 
 
 class Probe(struct.PyTreeNode):
@@ -148,7 +147,9 @@ def layer(
 
 
 @jax.jit
-def _recomputed_layer(weights: Layer, x: jax.Array, context: Context, shared: Pool, given: jax.Array | None) -> Any:
+def _recomputed_layer(
+    weights: Layer, x: jax.Array, context: Context, shared: Pool, given: jax.Array | None
+) -> tuple[Pool, jax.Array]:
     """`layer`, of which a gradient keeps only the inputs.
 
     With `jax.checkpoint` alone, XLA's CPU backend computes all the layers again before it begins on their gradients,
@@ -156,7 +157,7 @@ def _recomputed_layer(weights: Layer, x: jax.Array, context: Context, shared: Po
     """
     arguments = weights, x, context, shared, given
 
-    def blank(*_: Any) -> Any:
+    def blank(*_: object) -> tuple[Pool, jax.Array]:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(layer, *arguments))
 
     some_weight = weights.mixer_norm[0]
@@ -171,19 +172,19 @@ def _layer(
     next_norm: jax.Array,
     given: jax.Array | None,
     context: Context,
-) -> tuple[Any, jax.Array, jax.Array]:
+) -> tuple[Pool, jax.Array, jax.Array]:
     """Takes the residual stream with its norm, and returns it with the norm that the next layer begins with."""
     dtype = normed.dtype
     mix = _MIXERS[type(weights.mixer)]
-    pool, partials = mix(weights.mixer, pool, normed, context)
-    partials = _end_branch(partials, weights.mixer_out_norm, context)
-    x, normed = add_norm(x, partials, weights.mlp_norm, dtype, context)
+    pool, mixed = mix(weights.mixer, pool, normed, context)
+    x, normed = add_norm(x, _end_branch(mixed, weights.mixer_out_norm, context), weights.mlp_norm, dtype, context)
 
     partials = None
     if weights.gate_up and weights.down:
         partials = mlp(weights.gate_up, weights.down, normed, context)
     if weights.experts:
         partials = experts(weights.experts, x, normed, partials, context)
+    assert partials is not None
     partials = _end_branch(partials, weights.mlp_out_norm, context)
 
     if weights.layer_input and given is not None:

@@ -1,10 +1,11 @@
 """The model as pure functions of rectangular arrays, for use under your own `jit`. `headrace.model` exports them."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import ArrayLike
 
 from . import cache as paged
 from . import decoder
@@ -12,6 +13,8 @@ from .backends.xla import for_default_device
 from .base.errors import RequestError
 from .cache import NO_SLOT, Batch, Blocks
 from .weights.params import Params
+
+Ids = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
 
 _LOGITS_AT_ONCE = 1 << 24  # in `token_logprobs`
 
@@ -42,7 +45,7 @@ def make_cache(params: Params, batch_size: int, max_len: int) -> Cache:
     return Cache(pools, jnp.zeros(batch_size, jnp.int32), max_len)
 
 
-def prefill(params: Params, cache: Cache, tokens: Any, lengths: Any = None) -> tuple[Cache, jax.Array]:
+def prefill(params: Params, cache: Cache, tokens: Ids, lengths: Ids | None = None) -> tuple[Cache, jax.Array]:
     """Appends the first `lengths`: [sequences] of tokens: [sequences, width] to each sequence. Unset: all of them.
 
     Returns the cache and the final states [sequences, width, hidden], which `logits` takes. A sequence that passes
@@ -65,7 +68,7 @@ def prefill(params: Params, cache: Cache, tokens: Any, lengths: Any = None) -> t
     return _step(params, cache, tokens, lengths, blocks)
 
 
-def decode(params: Params, cache: Cache, tokens: Any) -> tuple[Cache, jax.Array]:
+def decode(params: Params, cache: Cache, tokens: Ids) -> tuple[Cache, jax.Array]:
     """Appends tokens: [sequences], one to each. Returns the cache and the final states [sequences, hidden]."""
     tokens = _ids(tokens, "[sequences]", 1, len(cache.lengths))
     cache, hidden = _step(params, cache, tokens[:, None], jnp.ones_like(tokens), None)
@@ -105,7 +108,7 @@ def logits(params: Params, hidden: jax.Array) -> jax.Array:
     return decoder.logits(params, rows, for_default_device()).reshape(*hidden.shape[:-1], -1)
 
 
-def forward(params: Params, tokens: Any, *, remat: bool = False) -> jax.Array:
+def forward(params: Params, tokens: Ids, *, remat: bool = False) -> jax.Array:
     """The float32 logits [..., width, vocab] that follow each of tokens: [..., width], with no cache.
 
     Pad on the right, where it changes nothing before it. An id outside the vocabulary gives its sequence NaN.
@@ -114,7 +117,7 @@ def forward(params: Params, tokens: Any, *, remat: bool = False) -> jax.Array:
     return logits(params, _final_states(params, _ids(tokens, "[..., width]", None, None), remat))
 
 
-def token_logprobs(params: Params, tokens: Any, *, temperature: float | jax.Array = 1.0) -> jax.Array:
+def token_logprobs(params: Params, tokens: Ids, *, temperature: float | jax.Array = 1.0) -> jax.Array:
     """The float32 logprobs [..., width - 1] of each of tokens: [..., width] but the first, after those before it.
 
     They are `forward`'s, with its logits divided by `temperature`. Neither they nor their gradient hold the logits of
@@ -152,7 +155,7 @@ def _final_states(params: Params, tokens: jax.Array, remat: bool) -> jax.Array:
     return hidden.reshape(*tokens.shape, -1)
 
 
-def _ids(values: Any, layout: str, axes: int | None, sequences: int | None) -> jax.Array:
+def _ids(values: Ids, layout: str, axes: int | None, sequences: int | None) -> jax.Array:
     array = jnp.asarray(values)
     fitting = array.size and array.ndim == (axes or array.ndim or 1) and len(array) == (sequences or len(array))
     if not fitting or not jnp.issubdtype(array.dtype, jnp.integer):

@@ -1,7 +1,9 @@
 """The rules of the package's layout."""
 
 import ast
+import collections
 import configparser
+import graphlib
 import json
 import os
 import runpy
@@ -36,7 +38,6 @@ ORDERS = {
         ["config"],
         ["cache", "weights"],
         ["backend"],
-        ["context"],
         ["kernels"],
         ["layers"],
         ["decoder"],
@@ -45,7 +46,6 @@ ORDERS = {
         ["__init__"],
     ],
 }
-FOR_TYPES_ONLY = {("model", "backend", "context")}
 # Libraries' names: named tuples', and those that have no public counterpart.
 PRIVATE_ELSEWHERE = {"_replace", "_asdict", "_make", "_fields", "_exit", "_convert_weight_to_int4pack"}
 PRIVATE_ELSEWHERE |= {"_weight_int4pack_mm"}
@@ -92,7 +92,7 @@ def test_imports_run_one_way_inside(folder):
     for path in sources(folder):
         own = path.relative_to(ROOT).with_suffix("").parts[1]
         for other in (names[1] for names in own_imports(path) if names[0] == folder):
-            if other != own and (folder, own, other) not in FOR_TYPES_ONLY:
+            if other != own:
                 assert rank[other] < rank[own], (path, other)
 
 
@@ -107,6 +107,21 @@ def test_no_module_uses_anothers_private_names(folder):
         on_self = {node.attr for node in attributes if getattr(node.value, "id", None) in ("self", "cls")}
         own = on_self | {node.name for node in nodes(path, ast.FunctionDef)}
         assert not {node.attr for node in attributes if is_private(node.attr)} - own - PRIVATE_ELSEWHERE, path
+
+
+def test_no_modules_import_each_other():
+    modules = {path.relative_to(ROOT).with_suffix("").parts: path for folder in MAY_IMPORT for path in sources(folder)}
+    graph = {
+        module: {other for names in own_imports(path) for other in (names, names[:-1]) if other in modules}
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def test_no_two_classes_have_one_name():
+    classes = (node for folder in MAY_IMPORT for path in sources(folder) for node in nodes(path, ast.ClassDef))
+    counts = collections.Counter(node.name for node in classes if not node.name.startswith("_"))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_every_package_is_listed():

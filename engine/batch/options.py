@@ -1,7 +1,7 @@
 """The settings of a job: the keywords of `run_batch`, and the flags of the same names."""
 
 import codecs
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -51,7 +51,7 @@ class BatchOptions(ChatOptions):
 
     @field_validator("setting_columns", mode="before")
     @classmethod
-    def _as_list(cls, value: Any) -> Any:
+    def _as_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
     @field_validator("setting_columns")

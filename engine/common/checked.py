@@ -14,7 +14,7 @@ from .porting import Table
 _MOST_REFUSALS = 20  # that one message lists
 
 
-def _number(value: Any) -> Any:
+def _number(value: Any) -> object:
     """pydantic would read True as 1 and "2" as 2, which hides a mistake. NumPy's scalars are welcome."""
     if isinstance(value, bool | np.bool_ | str | bytes):
         raise ValueError("it must be a number")
@@ -37,7 +37,7 @@ class Options(BaseModel, extra="forbid", allow_inf_nan=False):
 
     ported: ClassVar[Table] = Table()  # vLLM's other names
 
-    def __init__(self, /, *positional: Any, **settings: Any) -> None:
+    def __init__(self, /, *positional: object, **settings: object) -> None:
         if positional:
             raise OptionError(f"{type(self).__name__} takes its settings by name, not {brief(positional[0])}")
         own, refusals = self.ported.port(settings)
@@ -49,7 +49,7 @@ class Options(BaseModel, extra="forbid", allow_inf_nan=False):
             refusals += problems(error)
         refuse_all(refusals)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         changed = self.clone(**{name: value})  # pydantic checks the rules between fields only after it has assigned
         vars(self).update(vars(changed))
         self.model_fields_set.update(changed.model_fields_set)
@@ -58,12 +58,12 @@ class Options(BaseModel, extra="forbid", allow_inf_nan=False):
         """Those that were given, and not left to their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
-    def clone(self, **changes: Any) -> Self:
+    def clone(self, **changes: object) -> Self:
         """A copy, with some settings changed."""
         return type(self)(**self.settings() | changes)
 
 
-def unknown(names: Iterable[str], known: Mapping[str, Any], prefix: str = "") -> list[str]:
+def unknown(names: Iterable[str], known: Mapping[str, object], prefix: str = "") -> list[str]:
     """A refusal for each that isn't `known`. A `prefix` makes them flags."""
     refusals = []
     for name in (name for name in names if name not in known):

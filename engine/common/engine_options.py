@@ -155,7 +155,7 @@ class EngineOptions(Options):
 
     @field_validator("dtype", mode="before")
     @classmethod
-    def _dtype_name(cls, value: Any) -> Any:
+    def _dtype_name(cls, value: Any) -> object:
         """NumPy's, JAX's and torch's dtypes are welcome."""
         name = value
         with contextlib.suppress(TypeError, ValueError):
@@ -177,7 +177,7 @@ class EngineOptions(Options):
 
     @field_validator(*SIZES, mode="before")
     @classmethod
-    def _size(cls, value: Any) -> Any:
+    def _size(cls, value: object) -> object:
         """As in vLLM, 8k is 8,000 and 8K is 8,192."""
         if isinstance(value, str) and (found := re.fullmatch(r"(\d{1,9})([kKmMgG])", value)):
             return int(found[1]) * (1024 if found[2].isupper() else 1000) ** (1 + "kmg".index(found[2].lower()))
@@ -185,12 +185,12 @@ class EngineOptions(Options):
 
     @field_validator("max_model_len", mode="before")
     @classmethod
-    def _auto_length(cls, value: Any) -> Any:
+    def _auto_length(cls, value: object) -> object:
         return None if value in (-1, "auto") else value
 
     @field_validator("enable_chunked_prefill", mode="before")
     @classmethod
-    def _unset_is_on(cls, value: Any) -> Any:
+    def _unset_is_on(cls, value: object) -> object:
         return True if value is None else value
 
     @field_validator("override_generation_config")
@@ -203,7 +203,7 @@ class EngineOptions(Options):
 
     @field_validator("lora_modules", mode="before")
     @classmethod
-    def _by_name(cls, given: Any) -> Any:
+    def _by_name(cls, given: object) -> object:
         """As flags give them, each is NAME=FOLDER, or JSON with a name and a path."""
         if isinstance(given, Mapping):
             return {name: cls._path(path) for name, path in given.items()}
@@ -223,12 +223,12 @@ class EngineOptions(Options):
 
     @field_validator("keep_dense", "disabled_kernels", mode="before")
     @classmethod
-    def _as_list(cls, value: Any) -> Any:
+    def _as_list(cls, value: object) -> object:
         return [] if value is None else [value] if isinstance(value, str) else value
 
     @field_validator("tokenizer", "tuning", "download_dir", "chat_template", mode="before")
     @classmethod
-    def _path(cls, value: Any) -> Any:
+    def _path(cls, value: object) -> object:
         return os.path.abspath(value) if isinstance(value, os.PathLike) else value
 
     @model_validator(mode="after")

@@ -19,7 +19,7 @@ class Fate(NamedTuple):
     kind: Literal["accepted", "works", "refused"]
     names: tuple[str, ...]
     note: str  # why it is accepted, what it does, or what to do instead
-    neutral: tuple[Any, ...] = ()  # the values that a refused one may have, beside the empty ones
+    neutral: tuple[object, ...] = ()  # the values that a refused one may have, beside the empty ones
     translation: Translation | None = None
 
 
@@ -33,7 +33,7 @@ def works(how: str, names: str, translation: Translation) -> Fate:
     return Fate("works", tuple(names.split()), how, translation=translation)
 
 
-def refused(advice: str, names: str, *neutral: Any) -> Fate:
+def refused(advice: str, names: str, *neutral: object) -> Fate:
     """Unless it is None, False, 0, empty or one of `neutral`."""
     return Fate("refused", tuple(names.split()), advice, neutral)
 
@@ -68,7 +68,7 @@ class Table:
         return own, refusals
 
 
-def asks_for_nothing(value: Any, neutral: tuple[Any, ...] = ()) -> bool:
+def asks_for_nothing(value: Any, neutral: tuple[object, ...] = ()) -> bool:
     if isinstance(value, str | int | float):
         return not value or value in neutral
     return (

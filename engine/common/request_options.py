@@ -49,7 +49,7 @@ with warnings.catch_warnings():
 
         @field_validator("json", mode="before")
         @classmethod
-        def _as_schema(cls, value: Any) -> Any:
+        def _as_schema(cls, value: object) -> object:
             if isinstance(value, type) and issubclass(value, BaseModel):
                 return value.model_json_schema()
             return pydantic.TypeAdapter(Any).validate_json(value) if isinstance(value, str) else value
@@ -137,12 +137,12 @@ class SamplingParams(Options):
 
     @field_validator("logprobs", "prompt_logprobs", mode="before")
     @classmethod
-    def _true_is_one(cls, value: Any) -> Any:
+    def _true_is_one(cls, value: object) -> object:
         return int(value) if isinstance(value, bool) else value
 
     @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod
-    def _as_list(cls, value: Any) -> Any:
+    def _as_list(cls, value: object) -> object:
         return [] if value is None else [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")

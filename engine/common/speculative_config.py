@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -40,7 +40,7 @@ class SpeculativeConfig(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_method(cls, given: Any) -> Any:
+    def _with_method(cls, given: object) -> object:
         """As in vLLM, a model alone means a draft model, and the model "ngram" that method."""
         if not isinstance(given, Mapping):
             return given

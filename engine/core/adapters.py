@@ -1,7 +1,6 @@
 """The LoRA adapters that requests name, read once and kept on the host."""
 
 import threading
-from typing import Any
 
 from ...checkpoints.adapters import Adapter, adapter_files, read_adapter
 from ...checkpoints.files import Hub, Source, locate
@@ -24,7 +23,7 @@ class AdapterShelf:
         }
         self.most_rank = options.max_lora_rank or max([USUAL_LORA_RANK, *(each.rank for each in self.named.values())])
         self._room = options.max_cpu_loras or 2 * options.max_loras
-        self._kept: dict[Any, Adapter] = {}  # by their files, from the least recently used
+        self._kept: dict[object, Adapter] = {}  # by their files, from the least recently used
         self._snapshots: dict[str, Source] = {}  # by Hub name
         self._lock = threading.Lock()
 

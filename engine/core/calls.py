@@ -1,8 +1,8 @@
 """Turns the arguments of `generate` and `embed` into prepared requests, for `LLM` and `AsyncLLM` alike."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypeVar, cast
 
 from ...checkpoints.adapters import Adapter
 from ...model.base.errors import RequestError
@@ -14,24 +14,27 @@ from ..common.steering import Steering
 from . import embedding
 from .engine import Engine
 from .preparer import Prepared
-from .prompts import as_list
+from .prompts import Prompt, as_list
 
 Lora: TypeAlias = LoRARequest | str | None  # text is a name among `lora_modules`
 LoraArgument: TypeAlias = Lora | Sequence[Lora]
+Prompts: TypeAlias = Prompt | Iterable[Prompt]
+Keywords: TypeAlias = Mapping[str, object]
+Item = TypeVar("Item")
 
 _OWN = dict.fromkeys(("truncate_prompt_tokens", "add_special_tokens"))  # what vLLM's other arguments may become
 
 
 def for_generating(
     engine: Engine,
-    prompts: Any,
-    params: Any,
+    prompts: Prompts,
+    params: SamplingParams | Sequence[SamplingParams] | None,
     lora: LoraArgument,
     hidden_states: Sequence[int] | None,
     steering: Steering | None,
-    ported: Mapping[str, Any],
+    ported: Keywords,
 ) -> list[Prepared]:
-    def prepare(prompt: Any, own: Any, adapter: Adapter | None, changes: dict[str, Any]) -> Prepared:
+    def prepare(prompt: Prompt, own: SamplingParams | None, adapter: Adapter | None, changes: Keywords) -> Prepared:
         own = engine.opened.default_params if own is None else own
         own = own.clone(**changes) if changes and isinstance(own, SamplingParams) else own
         return engine.preparer.prepare(prompt, own, hidden_states=hidden_states, steering=steering, adapter=adapter)
@@ -40,9 +43,13 @@ def for_generating(
 
 
 def for_embedding(
-    engine: Engine, prompts: Any, params: Any, lora: LoraArgument, ported: Mapping[str, Any]
+    engine: Engine,
+    prompts: Prompts,
+    params: PoolingParams | Sequence[PoolingParams] | None,
+    lora: LoraArgument,
+    ported: Keywords,
 ) -> list[Prepared]:
-    def prepare(prompt: Any, own: Any, adapter: Adapter | None, changes: dict[str, Any]) -> Prepared:
+    def prepare(prompt: Prompt, own: PoolingParams | None, adapter: Adapter | None, changes: Keywords) -> Prepared:
         own = PoolingParams() if own is None else own
         own = own.clone(**changes) if changes and isinstance(own, PoolingParams) else own
         return embedding.prepare(engine.preparer, prompt, own, adapter)
@@ -52,12 +59,12 @@ def for_embedding(
 
 def _for_each(
     engine: Engine,
-    prompts: Any,
-    params: Any,
+    prompts: Prompts,
+    params: Item | Sequence[Item] | None,
     kind: str,
     lora: LoraArgument,
-    ported: Mapping[str, Any],
-    prepare: Callable[[Any, Any, Adapter | None, dict[str, Any]], Prepared],
+    ported: Keywords,
+    prepare: Callable[[Prompt, Item | None, Adapter | None, Keywords], Prepared],
 ) -> list[Prepared]:
     changes, refusals = vllm_arguments.CALL.port(ported)
     refuse_all(refusals + unknown(changes, _OWN))
@@ -65,7 +72,8 @@ def _for_each(
     special = changes.pop("add_special_tokens", None)
     engine.check_available()
     listed = as_list(prompts)
-    each = zip(listed, _one_each(params, listed, kind), _one_each(lora, listed, "LoRA requests"), strict=True)
+    loras: Sequence[Lora] = _one_each(lora, listed, "LoRA requests")  # type: ignore[arg-type]
+    each = zip(listed, _one_each(params, listed, kind), loras, strict=True)
     adapters: dict[int, Adapter | None] = {}
     prepared = []
     for index, (prompt, own, request) in enumerate(each):
@@ -76,7 +84,7 @@ def _for_each(
     return prepared
 
 
-def _with_special(prompt: Any, special: bool | None) -> Any:
+def _with_special(prompt: Prompt, special: bool | None) -> Prompt:
     """Only text gets special tokens."""
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if special is None or not isinstance(fields, Mapping) or fields.get("prompt") is None:
@@ -84,8 +92,8 @@ def _with_special(prompt: Any, special: bool | None) -> Any:
     return {"add_special_tokens": special, **fields}
 
 
-def _one_each(given: Any, prompts: list[Any], kind: str) -> Sequence[Any]:
-    each = given if isinstance(given, list | tuple) else [given] * len(prompts)
+def _one_each(given: Sequence[Item] | Item | None, prompts: list[Prompt], kind: str) -> Sequence[Item | None]:
+    each = given if isinstance(given, list | tuple) else [cast(Item, given)] * len(prompts)
     if len(each) != len(prompts):
         raise RequestError(f"there are {len(prompts)} prompts and {len(each)} {kind}; give one, or one each")
     return each

@@ -1,7 +1,7 @@
 """A request in progress: its completions, their text, and when each ends."""
 
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -159,7 +159,7 @@ class Completion(sched.Sequence):
         key = hashlib.blake2b(f"{self.request.seed} {self.index}".encode(), digest_size=8).digest()
         # One candidate is greedy sampling, unless the logprobs are to show the temperature.
         only_the_best = params.top_k == 1 and params.logprobs_mode == "raw_logprobs"
-        return SamplerSettings(
+        return SamplerSettings[Any](
             temperature=0 if only_the_best else self._temperature(),
             top_p=max(params.top_p, 1e-30),  # still above 0 in float32
             min_p=params.min_p,

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 from ..common.outputs import RequestOutput, RequestOutputKind
 from ..device.forks import refuse_in_forked_child
@@ -62,10 +61,10 @@ class Worker:
         """Like `cancel`, and it hears that its requests have finished."""
         self._commands.put(lambda: self._inbox.abort(_keys(ticket)))
 
-    def between_steps(self, work: Callable[[], Any]) -> Future[Any]:
+    def between_steps(self, work: Callable[[], object]) -> Future[object]:
         """A caller that asked for the engine's lock itself might wait for as long as there are steps to take."""
         refuse_in_forked_child()
-        future = Future[Any]()
+        future = Future[object]()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():

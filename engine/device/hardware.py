@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import psutil
@@ -52,7 +51,7 @@ class Memory:
     allowed: int  # the part of that which the engine may plan to use
 
 
-def open_device(share: float | None) -> Any:
+def open_device(share: float | None) -> jax.Device:
     """Starts JAX if need be. `share` is `gpu_memory_utilization`.
 
     JAX takes its share of a GPU with the first array. None is made before the kernels' checks, which need the room.
@@ -72,7 +71,7 @@ def open_device(share: float | None) -> Any:
     return device
 
 
-def measure_memory(devices: Sequence[Any], share: float | None) -> Memory:
+def measure_memory(devices: Sequence[jax.Device], share: float | None) -> Memory:
     """What each of the devices can offer."""
     if devices[0].platform == "cpu":
         free = min([psutil.virtual_memory().available, *cgroups.memory_rooms()]) // len(devices)
@@ -80,7 +79,7 @@ def measure_memory(devices: Sequence[Any], share: float | None) -> Memory:
     return min((_gpu_memory(device, share) for device in devices), key=lambda memory: memory.allowed)
 
 
-def _gpu_memory(device: Any, share: float | None) -> Memory:
+def _gpu_memory(device: jax.Device, share: float | None) -> Memory:
     stats = device.memory_stats()
     if not stats or "bytes_limit" not in stats:
         raise HeadraceError("JAX's allocator does not report the device's memory; unset XLA_PYTHON_CLIENT_ALLOCATOR")
@@ -125,7 +124,7 @@ def usable_cores() -> int:
 
 
 def choose_backend(
-    options: EngineOptions, devices: Sequence[Any], config: ModelConfig, form: WeightFormat, tp_size: int = 1
+    options: EngineOptions, devices: Sequence[jax.Device], config: ModelConfig, form: WeightFormat, tp_size: int = 1
 ) -> Backend:
     device = devices[0]
     tuning = None

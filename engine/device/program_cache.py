@@ -10,11 +10,11 @@ import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import flax
 import jax
 from jax import export
+from jax.tree_util import PyTreeDef
 
 from ...model.base import sealed
 from ...model.base.sources import SOURCES
@@ -22,7 +22,9 @@ from ...model.base.sources import SOURCES
 log = logging.getLogger("headrace")
 
 
-def kept(function: Callable[..., Any], args: tuple[Any, ...], facts: Any, device: Any) -> Callable[..., Any]:
+def kept(
+    function: Callable[..., object], args: tuple[object, ...], facts: object, device: jax.Device
+) -> Callable[..., object]:
     """`function` for abstract `args`, from the disk if it is there. `facts` are all else that it depends on."""
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")  # it registers settings, and what runs its kernels
     # Flattened, as a tree's own `repr` may leave things out. The structure has every static field.
@@ -30,14 +32,14 @@ def kept(function: Callable[..., Any], args: tuple[Any, ...], facts: Any, device
         return function
     program, results = _load(path) or _save(path, *_export(function, args, device))
 
-    def call(*given: Any) -> Any:
+    def call(*given: object) -> object:
         return jax.tree.unflatten(results, program.call(*jax.tree.leaves(given)))
 
     call.__name__ = function.__name__
     return call
 
 
-def place(kind: str, facts: Any, device: Any) -> Path | None:
+def place(kind: str, facts: object, device: jax.Device) -> Path | None:
     """In the folder of JAX's cache. None if that is off."""
     settings = jax.config.values
     folder = settings["jax_compilation_cache_dir"]
@@ -49,12 +51,14 @@ def place(kind: str, facts: Any, device: Any) -> Path | None:
     return Path(folder, f"headrace-{kind}", hashlib.sha256(repr(everything).encode()).hexdigest())
 
 
-def _export(function: Callable[..., Any], args: tuple[Any, ...], device: Any) -> tuple[export.Exported, Any]:
+def _export(
+    function: Callable[..., object], args: tuple[object, ...], device: jax.Device
+) -> tuple[export.Exported, PyTreeDef]:
     """Over flat lists, as JAX serialises only its own kinds of tree. Returns the results' structure too."""
     leaves, structure = jax.tree.flatten(args)
     structures = []
 
-    def flat(*given: Any) -> list[jax.Array]:
+    def flat(*given: jax.Array) -> list[jax.Array]:
         results, shape = jax.tree.flatten(function(*jax.tree.unflatten(structure, given)))
         structures.append(shape)
         return results
@@ -63,7 +67,7 @@ def _export(function: Callable[..., Any], args: tuple[Any, ...], device: Any) ->
     return exported, structures[0]
 
 
-def _load(path: Path) -> tuple[export.Exported, Any] | None:
+def _load(path: Path) -> tuple[export.Exported, PyTreeDef] | None:
     if (stored := sealed.read(path)) is None:
         return None
     try:
@@ -74,7 +78,7 @@ def _load(path: Path) -> tuple[export.Exported, Any] | None:
         return None
 
 
-def _save(path: Path, program: export.Exported, results: Any) -> tuple[export.Exported, Any]:
+def _save(path: Path, program: export.Exported, results: PyTreeDef) -> tuple[export.Exported, PyTreeDef]:
     """Returns it as it will be loaded, so that the next start finds the same program in JAX's cache."""
     serialised = program.serialize()
     sealed.write(path, pickle.dumps((serialised, results)))

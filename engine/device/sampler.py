@@ -5,7 +5,7 @@ The order is vLLM's: bias, penalties, temperature, min-p, top-k, top-p. A stage 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,30 +25,33 @@ NOT_FINITE = -2  # the model's logits held a NaN or an infinity
 # What a step does to the logits before it chooses: the most that any of its rows needs.
 _UNCHANGED, _PENALISED, _RESTRICTED = range(3)
 
+Setting = TypeVar("Setting", bound=jax.Array)
+Value = TypeVar("Value")
+
 
 def logprobs_code(mode: LogprobsMode | None) -> int:
     """For `SamplerSettings.logprobs`. It is 0 for a request that wants none."""
     return 0 if mode is None else 1 + LOGPROBS_MODES.index(mode)
 
 
-class SamplerSettings(NamedTuple):
+class SamplerSettings(NamedTuple, Generic[Setting]):
     """A request's options: Python values on the host, and arrays with a leading axis of rows on the device.
 
     `pack` goes by the order of the fields: floats up to `top_k`, then integers up to `key`.
     """
 
-    temperature: Any  # 0 is greedy
-    top_p: Any
-    min_p: Any
-    repetition_penalty: Any
-    presence_penalty: Any
-    frequency_penalty: Any
-    top_k: Any  # 0 is off
-    first_stop: Any  # the first position that may hold a stop token
-    biased: Any  # its row of `SamplerState.bias` is in use
-    logprobs: Any  # a `logprobs_code`
-    key: Any  # two 32-bit words
-    stop_ids: Any
+    temperature: Setting  # 0 is greedy
+    top_p: Setting
+    min_p: Setting
+    repetition_penalty: Setting
+    presence_penalty: Setting
+    frequency_penalty: Setting
+    top_k: Setting  # 0 is off
+    first_stop: Setting  # the first position that may hold a stop token
+    biased: Setting  # its row of `SamplerState.bias` is in use
+    logprobs: Setting  # a `logprobs_code`
+    key: Setting  # two 32-bit words
+    stop_ids: Setting
 
     def pack(self) -> np.ndarray:
         """As one row of words, because each array that goes to the device costs the host time."""
@@ -58,20 +61,20 @@ class SamplerSettings(NamedTuple):
         return np.concatenate([floats, integers])
 
     @staticmethod
-    def unpack(words: jax.Array) -> "SamplerSettings":
+    def unpack(words: jax.Array) -> "SamplerSettings[jax.Array]":
         floats = lax.bitcast_convert_type(words[:, :_FLOATS], jnp.float32)
         key = lax.bitcast_convert_type(words[:, _SCALARS : _SCALARS + 2], jnp.uint32)
         integers = words[:, _FLOATS:_SCALARS]
         stop_ids = words[:, _SCALARS + 2 :]
         return SamplerSettings._make([*floats.T, *integers.T, key, stop_ids])
 
-    def penalised(self) -> Any:
+    def penalised(self) -> jax.Array:
         return (self.repetition_penalty != 1) | (self.presence_penalty != 0) | (self.frequency_penalty != 0)
 
-    def truncated(self) -> Any:
+    def truncated(self) -> jax.Array:
         return (self.top_k > 0) | (self.top_p < 1) | (self.min_p > 0)
 
-    def reports(self, mode: LogprobsMode) -> Any:
+    def reports(self, mode: LogprobsMode) -> jax.Array:
         return self.logprobs == logprobs_code(mode)
 
 
@@ -98,11 +101,11 @@ class SamplerState(struct.PyTreeNode):
 class SampledTokens(struct.PyTreeNode):
     """What was sampled, by row. Only `token` is filled in unless some row asked for logprobs."""
 
-    token: Any
-    logprob: Any
-    rank: Any
-    top_ids: Any  # [rows, the most logprobs]
-    top_logprobs: Any
+    token: jax.Array
+    logprob: jax.Array
+    rank: jax.Array
+    top_ids: jax.Array  # [rows, the most logprobs]
+    top_logprobs: jax.Array
 
     @staticmethod
     def empty(*shape: int, top: int) -> "SampledTokens":
@@ -176,14 +179,14 @@ def guess(
     state: SamplerState, logits: jax.Array, slots: jax.Array, positions: jax.Array, backend: Backend
 ) -> jax.Array:
     """The tokens that `sample` would pick from a drafter's logits, with the same noise. It changes nothing."""
-    settings = SamplerSettings.unpack(read(state.settings, slots, jnp.int32))._replace(logprobs=0)
+    settings = SamplerSettings.unpack(read(state.settings, slots, jnp.int32))._replace(logprobs=jnp.int32(0))
     banned = jnp.zeros((len(slots), -(-logits.shape[1] // 8)), jnp.uint8)
     return _pick(state, settings, logits, slots, positions, banned, backend, reports=False)[0].token
 
 
 def _pick(
     state: SamplerState,
-    settings: SamplerSettings,
+    settings: SamplerSettings[jax.Array],
     logits: jax.Array,
     slots: jax.Array,
     positions: jax.Array,
@@ -223,7 +226,7 @@ def _pick(
     return lax.cond((live & has_options).any(), with_options, greedy)
 
 
-def _stage(rows: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
+def _stage(rows: jax.Array, change: Callable[[Value], Value], value: Value) -> Value:
     """Skipped unless one of the rows needs it."""
     return lax.cond(rows.any(), change, lambda value: value, value)
 
@@ -233,7 +236,7 @@ def _choose(
     scores: jax.Array,
     live: jax.Array,
     positions: jax.Array,
-    settings: SamplerSettings,
+    settings: SamplerSettings[jax.Array],
     backend: Backend,
     top: int,
 ) -> SampledTokens:
@@ -274,7 +277,7 @@ def _choose(
     return _stage(live & (settings.logprobs > 0), report, unreported) if top else unreported
 
 
-def _penalise(scores: jax.Array, seen: jax.Array, settings: SamplerSettings) -> jax.Array:
+def _penalise(scores: jax.Array, seen: jax.Array, settings: SamplerSettings[jax.Array]) -> jax.Array:
     factor = jnp.where(seen > 0, settings.repetition_penalty[:, None], 1)
     scores = jnp.where(scores > 0, scores / factor, scores * factor)
     count = (seen >> 1).astype(jnp.float32)
@@ -288,7 +291,7 @@ def _gumbel(keys: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
     ids: [rows, n]. A row's noise is `jax.random.gumbel(fold_in(key, position), (vocab,))[ids]`, without the other ids.
     """
 
-    def hashed(key: Any, counter: jax.Array) -> Any:
+    def hashed(key: Sequence[jax.Array], counter: jax.Array) -> Sequence[jax.Array]:
         counter = counter.astype(jnp.uint32)
         return threefry2x32_p.bind(*jnp.broadcast_arrays(*key, jnp.uint32(0), counter))
 

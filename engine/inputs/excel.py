@@ -6,7 +6,7 @@ import itertools
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 from ...model.base.errors import BatchError, brief
 from . import number_formats
@@ -19,7 +19,7 @@ MAX_ROWS = 1 << 20  # Excel's own
 MAX_CELLS = 1 << 26  # with the empty ones before a row's last
 
 
-def read_excel(stream: Any, path: str, reading: Reading) -> Iterator[InputRecord]:
+def read_excel(stream: IO[bytes], path: str, reading: Reading) -> Iterator[InputRecord]:
     with seekable(stream, path, MAX_PIPED_BYTES) as stream:
         try:
             with (
@@ -36,7 +36,7 @@ def read_excel(stream: Any, path: str, reading: Reading) -> Iterator[InputRecord
             raise BatchError(f"can't read {path} as an Excel workbook: it is damaged or cut short ({error})") from None
 
 
-def _open(stream: Any, path: str, *, values: bool) -> Any:
+def _open(stream: IO[bytes], path: str, *, values: bool) -> Any:
     """openpyxl gives either the values that were saved with formulas, or the formulas."""
     import openpyxl
 

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from ...model.base.errors import BatchError
 from .streams import InputRecord, seekable
@@ -11,7 +11,7 @@ from .table import Reading, has_columns, no_columns
 MAX_PIPED_BYTES = 1 << 30
 
 
-def read_parquet(stream: Any, path: str, reading: Reading) -> Iterator[InputRecord]:
+def read_parquet(stream: IO[bytes], path: str, reading: Reading) -> Iterator[InputRecord]:
     try:
         import pyarrow.parquet
     except ImportError:

@@ -6,7 +6,7 @@ import contextlib
 import io
 import tempfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ...model.base.errors import BatchError
 
@@ -73,7 +73,7 @@ def _reading(path: str, errors: Any = Exception) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_bytes(path: str) -> Iterator[tuple[Any, bytes]]:
+def open_bytes(path: str) -> Iterator[tuple[IO[bytes], bytes]]:
     """Gives the unpacked stream and its first bytes. "-" is stdin. Failures while reading become `BatchError`."""
     from xopen import xopen
 
@@ -92,7 +92,7 @@ def open_bytes(path: str) -> Iterator[tuple[Any, bytes]]:
 
 
 @contextlib.contextmanager
-def seekable(stream: Any, path: str, limit: int) -> Iterator[Any]:
+def seekable(stream: IO[bytes], path: str, limit: int) -> Iterator[IO[bytes]]:
     """For a format whose index is at its end. Up to `limit` bytes of a pipe or a compressed file go to the disk."""
     if stream.seekable():
         yield stream
@@ -112,7 +112,7 @@ def seekable(stream: Any, path: str, limit: int) -> Iterator[Any]:
 class Lines:
     """Numbered lines, each ending in a newline however the file ends them. One over the limit comes cut short."""
 
-    def __init__(self, stream: Any, head: bytes, encoding: str | None) -> None:
+    def __init__(self, stream: IO[bytes], head: bytes, encoding: str | None) -> None:
         self.encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding or "utf-8")
         self._text = io.TextIOWrapper(stream, self.encoding, errors="headrace-mark", newline=None)
         self._put_back: collections.deque[tuple[int, str]] = collections.deque()

@@ -8,7 +8,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ class Site(NamedTuple):
     ordinal: int | None  # among those that this process may see. None for the interpreter
 
     @staticmethod
-    def of(device: Any) -> "Site":
+    def of(device: jax.Device) -> "Site":
         ordinal = None if device.platform == "cpu" else device.local_hardware_id
         return Site(device.device_kind, device.client.platform_version, ordinal)
 

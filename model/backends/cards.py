@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +80,7 @@ KERNELS = {
 }
 
 
-def platform_obstacle(device: Any) -> str | None:
+def platform_obstacle(device: jax.Device) -> str | None:
     if _interprets(device):
         return None if jax.__version_info__ >= (0, 12) else f"the interpreter needs JAX 0.12, not {jax.__version__}"
     oldest = _OLDEST_JAX.get(getattr(device, "compute_capability", "").split(".")[0])
@@ -92,11 +92,11 @@ def platform_obstacle(device: Any) -> str | None:
     return None
 
 
-def _interprets(device: Any) -> bool:
+def _interprets(device: jax.Device) -> bool:
     return device.platform == "cpu" and os.environ.get(INTERPRET) == "1"
 
 
-def describe(device: Any, tuning: Tuning | None = None) -> Card:
+def describe(device: jax.Device, tuning: Tuning | None = None) -> Card:
     """A device that has no `platform_obstacle`."""
     if _interprets(device):
         return Card(tuning=tuning or Tuning(), interpret=True)
@@ -151,7 +151,7 @@ def _tuned_for(kernels: Iterable[str], card: Card) -> Card:
     return card._replace(tuning=Tuning(**fields))
 
 
-def select(wishes: Wishes, device: Any, config: ModelConfig, form: WeightFormat, host: Host) -> Backend:
+def select(wishes: Wishes, device: jax.Device, config: ModelConfig, form: WeightFormat, host: Host) -> Backend:
     """A kernel that can't run is an error under kernels="pallas", and else one warning."""
     tuning = wishes.tuning or Tuning()
     wanted = wishes.rounds_head(form) and (wishes.int8_head or tuning.int8_head)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from ..cache import GPU_BLOCK_SIZE, NO_SLOT, Batch, Blocks, Runs
 
@@ -34,5 +35,5 @@ def example_runs() -> tuple[Batch, np.ndarray]:
     return Batch(rows[0], rows[1], rows[2], rows[3], six, runs=Runs(fields[0], fields[1], fields[2], width=4)), table
 
 
-def normal(*shape: int, dtype: Any = np.float32) -> Any:
+def normal(*shape: int, dtype: DTypeLike = np.float32) -> Any:
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,6 @@ from ..kernels.native import (
     lora,
     memory,
     norm,
-    pages,
     panels,
     products,
     reductions,
@@ -57,7 +55,7 @@ class Native(Backend):
     def load_kernels(self, names: Iterable[str]) -> bool:
         return all(ffi.load(name, self.cpu) for name in names)
 
-    def lay_out(self, weight: Any, form: WeightFormat, is_head: bool) -> Panels:
+    def lay_out(self, weight: jax.Array | Int4Weight, form: WeightFormat, is_head: bool) -> Panels:
         if isinstance(weight, Int4Weight):
             return panels.of_int4(weight)
         dtype = jnp.dtype(form.dtype)
@@ -81,10 +79,10 @@ class Native(Backend):
     def streamed(self, weight: Panels) -> Panels:
         return weight.int8 if self.int8_head and weight.int8 is not None else weight.replace(int8=None)
 
-    def activation_dtype(self, weights: Any) -> Any:
+    def activation_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.float32
 
-    def cache_dtype(self, weights: Any) -> Any:
+    def cache_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.bfloat16 if self.bfloat16 else jnp.float32
 
     def scratch_floats(self, config: ModelConfig, form: WeightFormat, slots: int, tokens: int) -> int:
@@ -108,7 +106,7 @@ class Native(Backend):
             return Pairs
         return Floats
 
-    def partial_sums(self, x: jax.Array, weight: Panels, dtype: Any, live: jax.Array | None = None) -> jax.Array:
+    def partial_sums(self, x: jax.Array, weight: Panels, dtype: DTypeLike, live: jax.Array | None = None) -> jax.Array:
         weight = self.streamed(weight)
         return products.multiply(x.astype(jnp.float32), weight, live, self._arithmetic(weight), self.cpu)[None]
 
@@ -132,7 +130,7 @@ class Native(Backend):
         return scaled(logits, scale, cap, self.cpu)
 
     def add_norm(
-        self, x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig
+        self, x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: DTypeLike, config: ModelConfig
     ) -> tuple[jax.Array, jax.Array]:
         return norm.add_norm(x, partials, weight, config, self.cpu)
 
@@ -151,17 +149,6 @@ class Native(Backend):
         assert pool is not None, "native kernels have no gradient, so whole sequences are left to XLA"
         gates = adapted(x[: context.rows], p.gates, context)
         return deltanet.mix(p, pool, total(partials, context.rows), gates, context, self.cpu)
-
-    def import_pool(self, pool: Any) -> Any:
-        if not isinstance(pool, RecurrentState):
-            return pages.to_tiles(pool)
-        return pool.replace(state=pool.state.swapaxes(2, 3).reshape(pool.state.shape))
-
-    def export_pool(self, pool: Any) -> Any:
-        if not isinstance(pool, RecurrentState):
-            return pages.from_tiles(pool)
-        slots, heads, value_dim, key_dim = pool.state.shape
-        return pool.replace(state=pool.state.reshape(slots, heads, key_dim, value_dim).swapaxes(2, 3))
 
     def argmax(self, x: jax.Array) -> jax.Array:
         return reductions.by_row(reductions.argmax, x, jnp.int32, self.cpu)

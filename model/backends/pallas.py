@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
-from ..backend import Context, Loops
+from ..backend import Context, Loops, Matrix
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
 from ..kernels.pallas import Card
@@ -39,14 +40,14 @@ class Pallas(Xla):
         tuning = self.card.tuning
         return tuning.lazy_records if "delta_step" in self.kernels and rows >= tuning.fewest_lazy_rows else 0
 
-    def lay_out(self, weight: Any, form: WeightFormat, is_head: bool) -> Any:
+    def lay_out(self, weight: Matrix, form: WeightFormat, is_head: bool) -> Matrix:
         return int8.with_copy(weight.astype(form.dtype)) if is_head and self.int8_head else weight
 
     @property
     def rounding(self) -> dict[str, bool]:
         return super().rounding | {"int8_head": self.int8_head}
 
-    def streamed(self, weight: Any, rows: int = 1) -> Any:
+    def streamed(self, weight: Matrix, rows: int = 1) -> Matrix:
         if not isinstance(weight, WithInt8):
             return weight
         rounded = self.int8_head and rows <= self.card.tuning.most_int8_head_rows and not self._unpacks(rows)
@@ -66,10 +67,10 @@ class Pallas(Xla):
     def slow_to_lower(self) -> bool:
         return not self.card.interpret  # the interpreter's programs call back into Python, and can't be kept
 
-    def embed(self, table: Any, tokens: jax.Array) -> jax.Array:
+    def embed(self, table: Matrix, tokens: jax.Array) -> jax.Array:
         return super().embed(table.exact if isinstance(table, WithInt8) else table, tokens)
 
-    def partial_sums(self, x: jax.Array, weight: Any, dtype: Any, live: jax.Array | None = None) -> jax.Array:
+    def partial_sums(self, x: jax.Array, weight: Matrix, dtype: DTypeLike, live: jax.Array | None = None) -> jax.Array:
         if isinstance(weight, WithInt8):
             weight = self.streamed(weight, len(x))
             x = int8.doubled(x) if isinstance(weight, Int4Weight) else x
@@ -80,7 +81,7 @@ class Pallas(Xla):
         return int4_matmul.partial_sums(*linear.in_order(x, weight), self.card)
 
     def swiglu(
-        self, x: jax.Array, weight: Any, live: jax.Array | None = None, activation: Activation = "silu"
+        self, x: jax.Array, weight: Matrix, live: jax.Array | None = None, activation: Activation = "silu"
     ) -> jax.Array:
         if not isinstance(weight, Int4Weight) or self._unpacks(len(x)) or weight.shape[0] % TILE_OUT:
             return super().swiglu(x, weight, live, activation)
@@ -97,7 +98,7 @@ class Pallas(Xla):
         return experts.mixture(p, scores, x, context, kernel, fewest_rows(p, self.card))
 
     def add_norm(
-        self, x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig
+        self, x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: DTypeLike, config: ModelConfig
     ) -> tuple[jax.Array, jax.Array]:
         if "add_norm" not in self.kernels or x.shape[1] != config.hidden_size:
             return super().add_norm(x, partials, weight, dtype, config)

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -17,7 +16,7 @@ from .xla import Xla
 log = logging.getLogger("headrace")
 
 
-def select_backend(wishes: Wishes, device: Any, config: ModelConfig, form: WeightFormat, host: Host) -> Backend:
+def select_backend(wishes: Wishes, device: jax.Device, config: ModelConfig, form: WeightFormat, host: Host) -> Backend:
     """A kernel that can't run is an error if its back end was asked for, and else one warning."""
     gpu = device.platform != "cpu"
     native = not gpu and wishes.kernels in ("auto", "native")

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
     lasting: bool = True  # false if the check could not be made, and so may pass another time
 
 
-def place(name: str, facts: Any, folder: Path) -> Path:
+def place(name: str, facts: object, folder: Path) -> Path:
     """A file that is named for all that the verdict depends on."""
     everything = SOURCES, jax.__version__, jax.lib.__version__, facts
     return folder / f"{name}-{hashlib.sha256(repr(everything).encode()).hexdigest()[:32]}"

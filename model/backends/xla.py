@@ -1,16 +1,17 @@
 """The reference back end, all in plain JAX. It is what `forward` differentiates."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ..backend import Backend, Context, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
 from ..kernels.xla import attention, deltanet, experts, linear, norm, rope
 from ..weights.formats import WeightFormat
+from ..weights.int4 import Int4Weight
 from ..weights.params import Attention, DeltaNet, Experts, LowRank
 from ..weights.specs import specs
 
@@ -51,14 +52,20 @@ class Xla(Backend):
             return table[tokens].astype(jnp.float32)
         return table.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(jnp.float32)
 
-    def partial_sums(self, x: jax.Array, weight: Any, dtype: Any, live: jax.Array | None = None) -> jax.Array:
+    def partial_sums(
+        self, x: jax.Array, weight: jax.Array | Int4Weight, dtype: DTypeLike, live: jax.Array | None = None
+    ) -> jax.Array:
         return linear.partial_sums(x, weight, dtype, self.gpu)
 
     def add_low_rank(self, y: jax.Array, x: jax.Array, p: LowRank, places: jax.Array) -> jax.Array:
         return linear.add_low_rank(y, x, p, places)
 
     def swiglu(
-        self, x: jax.Array, weight: Any, live: jax.Array | None = None, activation: Activation = "silu"
+        self,
+        x: jax.Array,
+        weight: jax.Array | Int4Weight,
+        live: jax.Array | None = None,
+        activation: Activation = "silu",
     ) -> jax.Array:
         return self.gate(total(self.partial_sums(x, weight, x.dtype), len(x)), activation)
 
@@ -74,7 +81,7 @@ class Xla(Backend):
         return jnp.where(jnp.isfinite(logits), cap * jnp.tanh(logits * (scale / cap)), jnp.nan)
 
     def add_norm(
-        self, x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig
+        self, x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: DTypeLike, config: ModelConfig
     ) -> tuple[jax.Array, jax.Array]:
         return norm.add_norm(x, partials, weight, dtype, config)
 

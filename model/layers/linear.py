@@ -1,9 +1,8 @@
 """Projections: a matrix or a stack of them, its bias, and the sum over devices."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ..backend import Backend, Context, total
 from ..weights import parallel
@@ -42,7 +41,7 @@ def input_of(layer: Linear, x: jax.Array, backend: Backend) -> jax.Array:
     return x.astype(backend.activation_dtype(layer.weight.dtype))
 
 
-def _partials(x: jax.Array, weight: Weight, dtype: Any, backend: Backend, live: jax.Array | None) -> jax.Array:
+def _partials(x: jax.Array, weight: Weight, dtype: DTypeLike, backend: Backend, live: jax.Array | None) -> jax.Array:
     if not isinstance(weight, Stack):
         return backend.partial_sums(x, weight, dtype, live)
     products = [matmul(x, piece, backend, live) for piece in weight.pieces]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from ..base.errors import CheckpointError, OptionError, brief
 from ..config import ModelConfig
@@ -28,7 +29,7 @@ class Packing(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat:
-    dtype: Any
+    dtype: DTypeLike
     int4: bool = False  # round the projections that come dense
     group_size: int | None = None  # None: for each matrix, the largest that divides its inputs
     int4_head: bool = False
@@ -48,7 +49,7 @@ class WeightFormat:
     def keeps_dense(self, name: str) -> bool:
         return any(_matches(name, pattern) for pattern in self.keep_dense)
 
-    def dtype_of(self, spec: Spec) -> Any:
+    def dtype_of(self, spec: Spec) -> DTypeLike:
         return jnp.float32 if spec.kind == "vector" else self.dtype
 
     def pieces(self, spec: Spec) -> list[Spec]:
@@ -116,8 +117,8 @@ def _matches(name: str, pattern: str) -> bool:
 
 Value = np.ndarray | jax.Array | Rounded | Int4Weight
 Fetch = Callable[[Spec], Value]  # gives a whole array: packed as the format says, or dense
-Places = Sequence[tuple[Any, int]]  # each device, and its rank in tensor parallelism
-LayOut = Callable[[Any, WeightFormat, bool], Any]  # `Backend.lay_out`
+Places = Sequence[tuple[jax.Device | None, int]]  # each device, and its rank in tensor parallelism
+LayOut = Callable[[jax.Array | Int4Weight, WeightFormat, bool], Weight]  # `Backend.lay_out`
 Tree = TypeVar("Tree", Params, DraftHead)
 
 
@@ -169,7 +170,7 @@ def build_described(
     head = HEAD if form.own_head or not config.tied_head else EMBEDDING
     built: dict[Hashable, list[object]] = {}
 
-    def place(spec: Spec, value: Value, device: Any, index: int) -> Any:
+    def place(spec: Spec, value: Value, device: jax.Device, index: int) -> Any:
         packing = form.packing_of(spec)
         dtype = form.dtype_of(spec)
         weight = jax.device_put(value if n == 1 else _cut(value, spec, config, n, index), device)

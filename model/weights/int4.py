@@ -107,14 +107,14 @@ def _nibbles(weight: Int4Weight) -> jax.Array:
     return (weight.packed.reshape(rows, -1, 1, QUARTER) >> shifts & 15).reshape(rows, -1, weight.group_size)
 
 
-def as_stored(scales: jax.Array, dtype: Any) -> jax.Array:
+def as_stored(scales: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rounded to `dtype`, and still float32. A cast and its inverse would be optimised away."""
     info = jnp.finfo(dtype)
     return jax.lax.reduce_precision(scales, info.nexp, info.nmant)
 
 
 def round_to_nearest(
-    groups: jax.Array, scale_dtype: Any, low_share: jax.Array | float = 1, high_share: jax.Array | float = 1
+    groups: jax.Array, scale_dtype: DTypeLike, low_share: jax.Array | float = 1, high_share: jax.Array | float = 1
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """groups: float32 [out, groups, group]. Returns q, which is not yet clipped, and each group's scale and zero.
 
@@ -173,7 +173,7 @@ class LaidOut(struct.PyTreeNode):
     """A dense or int4 matrix in a layout that is one back end's own. Only an engine holds these."""
 
     shape: tuple[int, ...] = struct.field(pytree_node=False)
-    dtype: Any = struct.field(pytree_node=False)  # that of the plain matrix, whatever its values are held in
+    dtype: DTypeLike = struct.field(pytree_node=False)  # that of the plain matrix, whatever its values are held in
 
     def plain(self) -> jax.Array | Int4Weight:
         """The matrix that it was made from, bit for bit."""
@@ -186,7 +186,7 @@ class Stack(struct.PyTreeNode):
     pieces: tuple[jax.Array | Int4Weight | LaidOut, ...]
 
     @property
-    def dtype(self) -> jnp.dtype:
+    def dtype(self) -> DTypeLike:
         return self.pieces[0].dtype
 
     @property

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 from flax import struct
+from jax.typing import DTypeLike
 
 from ..config import ModelConfig
 from .int4 import LaidOut, Weight
+
+Tree = TypeVar("Tree")
 
 
 class LowRank(struct.PyTreeNode):
@@ -99,7 +102,7 @@ class Params(struct.PyTreeNode):
     layer_inputs: LayerInputs | None = None
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DTypeLike:
         """Of the matrices. In the pure functions, it is also that of the activations and the cache."""
         return self.embedding.dtype
 
@@ -123,12 +126,12 @@ class DraftHead(struct.PyTreeNode):
     config: ModelConfig = struct.field(pytree_node=False)  # of the model that it belongs to
 
 
-def plain(params: Any) -> Any:
+def plain(params: Tree) -> Tree:
     """The tree as users see it. A matrix in a back end's own layout is copied, and the other arrays are shared."""
     return jax.tree.map(_plain, params, is_leaf=lambda node: isinstance(node, LaidOut))
 
 
-def _plain(weight: Any) -> Any:
+def _plain(weight: object) -> object:
     return weight.plain() if isinstance(weight, LaidOut) else weight
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from absl import flags as absl_flags
+from jax.typing import DTypeLike
 
 from ...checkpoints.weights import random_fetcher
 from ...engine.common.engine_options import EngineOptions
@@ -84,7 +85,7 @@ def run(values: flags.Values) -> int:
     return 0
 
 
-def _normal(*shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
+def _normal(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
     return jax.random.normal(jax.random.key(0), shape, dtype)
 
 

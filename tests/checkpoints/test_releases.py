@@ -16,6 +16,7 @@ from headrace.checkpoints.tensors import Tensors
 from headrace.engine import CheckpointError, SamplingParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
+from headrace.engine.core.preparer import Preparer
 from headrace.model.config.families import parse_config
 from headrace.scripts.main import main
 
@@ -140,7 +141,7 @@ def test_gemmas_raw_prompts_get_one_start_token(tmp_path):
         folder = tiny.write(tmp_path / family, family)
         tiny.write_json(folder / "tokenizer.json", spec)
         tiny.write_json(folder / "tokenizer_config.json", {"bos_token": "<bos>"})
-        tokenize = open_model(folder, EngineOptions()).tokenize
+        tokenize = Preparer(open_model(folder, EngineOptions()), 99).tokenize
         assert (tokenize("a", 9)[1], tokenize("<bos>a", 9)[1]) == ([*start, 97], [261, 97])
         assert tokenize({"prompt": "a", "add_special_tokens": False}, 9)[1] == [97]
 
@@ -152,13 +153,13 @@ def test_generation_config(tmp_path):
     tiny.write_json(folder / "generation_config.json", given)
     expected = SamplingParams(temperature=0, logit_bias={5: -1e9, 6: -1e9}, stop=["x"])
     assert open_model(folder, EngineOptions()).default_params == expected
-    own = open_model(folder, EngineOptions()).prepare("a", SamplingParams(logit_bias={6: 1, 7: 2}), 9).params
+    own = Preparer(open_model(folder, EngineOptions()), 9).prepare("a", SamplingParams(logit_bias={6: 1, 7: 2})).params
     assert own.logit_bias == {5: -1e9, 6: 1, 7: 2}
     tiny.write_json(folder / "generation_config.json", {"no_repeat_ngram_size": 3})
     opened = open_model(folder, EngineOptions())
-    assert opened.prepare("a", SamplingParams(), 9).tokens == [97]
+    assert Preparer(opened, 9).prepare("a", SamplingParams()).tokens == [97]
     with pytest.raises(CheckpointError, match="no_repeat_ngram_size=3"):
-        opened.prepare("a", None, 9)
+        Preparer(opened, 9).prepare("a", None)
 
 
 @pytest.mark.parametrize(

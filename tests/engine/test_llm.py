@@ -163,7 +163,7 @@ def test_ctrl_c_leaves_the_engine_whole(llm, monkeypatch, where):
 
 def test_running_out_of_memory_in_a_step(llm, monkeypatch):
     def lose_the_cache():
-        jax.tree.map(lambda array: array.delete(), jax.block_until_ready(llm._engine.runner._memory))
+        jax.tree.map(lambda array: array.delete(), jax.block_until_ready(llm._engine.runner._state))
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
     expected = ids(llm.generate("a", SEEDED))

@@ -18,7 +18,9 @@ from headrace.engine.common import vllm_arguments
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.common.request_options import PoolingParams, StructuredOutputsParams
 from headrace.engine.core.opened import open_model
+from headrace.engine.core.preparer import Preparer
 from headrace.engine.serve.options import ServeOptions
+from headrace.engine.text.interface import TokenizerInterface
 from headrace.model.config.families import parse_config
 from headrace.scripts import flags, porting_page, serve
 from oracle import Oracle
@@ -125,7 +127,12 @@ def test_options_that_replace_the_models_files(tmp_path):
     assert opened(override_generation_config={"top_k": 9}).default_params == SamplingParams(temperature=0.5, top_k=9)
     assert opened(hf_overrides={"max_position_embeddings": 99}).checkpoint.config.max_positions == 99
     for template in (tmp_path / "own.jinja", "<{{ messages[0].content }}>"):
-        assert opened(chat_template=template).tokenize({"messages": [{"role": "user", "content": "a"}]}, 9)[0] == "<a>"
+        assert (
+            Preparer(opened(chat_template=template), 99).tokenize({"messages": [{"role": "user", "content": "a"}]}, 9)[
+                0
+            ]
+            == "<a>"
+        )
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -179,13 +186,13 @@ def test_a_cut_prompt_keeps_its_start_and_end_tokens(tmp_path):
     framed = {"type": "BertProcessing", "cls": ["<|im_start|>", tiny.IM_START], "sep": ["<|im_end|>", tiny.IM_END]}
     tiny.write_json(folder / "tokenizer.json", tiny.tokenizer_spec() | {"post_processor": framed})
     opened = open_model(folder, EngineOptions())
-    assert opened.prepare("abcd", SamplingParams(truncate_prompt_tokens=4), 99).tokens == [
+    assert Preparer(opened, 99).prepare("abcd", SamplingParams(truncate_prompt_tokens=4)).tokens == [
         tiny.IM_START,
         99,
         100,
         tiny.IM_END,
     ]
-    assert opened.tokenizer_interface(99).encode("abcd", truncation=True, max_length=3) == [
+    assert TokenizerInterface(opened.tokenizer, "model", 99).encode("abcd", truncation=True, max_length=3) == [
         tiny.IM_START,
         97,
         tiny.IM_END,
@@ -224,7 +231,7 @@ def test_more_logprobs_and_an_engines_own_mode(llm, checkpoint):
 def test_the_tokenizer(checkpoint):
     """tests/live holds it against transformers'."""
     opened = open_model(checkpoint("llama"), EngineOptions())
-    tokenizer = opened.tokenizer_interface(256)
+    tokenizer = TokenizerInterface(opened.tokenizer, "model", 256)
     assert (len(tokenizer), tokenizer.vocab_size, tokenizer.eos_token, tokenizer.pad_token_id) == (
         261,
         256,
@@ -246,7 +253,7 @@ def test_the_tokenizer(checkpoint):
     tokenizer.chat_template = "{{ messages[0].content }}!"
     conversations = [[{"role": "user", "content": text}] for text in "ab"]
     assert tokenizer.apply_chat_template(conversations, tokenize=False) == ["a!", "b!"]
-    assert opened.tokenize({"messages": conversations[0]}, 9)[0] == "a!"
+    assert Preparer(opened, 99).tokenize({"messages": conversations[0]}, 9)[0] == "a!"
     for refused in (
         lambda: tokenizer("a", return_offsets_mapping=True),
         lambda: tokenizer.decode([1], clean_up_tokenization_spaces=True),

@@ -14,14 +14,14 @@ import pytest
 import qwen
 import thunks
 from headrace.engine.common.engine_options import EngineOptions
-from headrace.engine.common.speculative_config import SpeculativeConfig
+from headrace.engine.device import lowering
 from headrace.engine.device.costs import working_bytes
 from headrace.engine.device.hardware import Memory
+from headrace.engine.device.layout.decode import Decode
+from headrace.engine.device.layout.prefill import Prefill
+from headrace.engine.device.layout.sample import Sample
 from headrace.engine.device.mesh import Mesh
 from headrace.engine.device.planner import Planner
-from headrace.engine.device.programs.decode import Decode
-from headrace.engine.device.programs.prefill import Prefill
-from headrace.engine.device.programs.sample import Sample
 from headrace.engine.device.speculation.draft_model import DraftModel
 from headrace.engine.device.speculation.mtp import Mtp
 from headrace.engine.device.speculation.ngram import Ngram
@@ -187,33 +187,30 @@ def test_a_tiling_that_needs_too_much_shared_memory_is_refused(card, compile_for
         compile_for(lambda: jax.jit(lambda *inputs: matmul(*inputs, backend)).lower(*inputs))
 
 
-def programs_of(layers, form, backend, method=None, model=REFERENCE, **options):
+def layout_of(layers, form, backend, method=None, model=REFERENCE, **options):
     config = dataclasses.replace(model, layers=model.layers[layers])
-    drafting = method and drafting_of(method, config, form, backend)
+    drafter, draft = drafter_of(method, config, form, backend) if method else (None, None)
+    if method:
+        options["speculative_config"] = {"method": method, "model": "any" if method == "draft_model" else None}
     memory = 2 * 10**9 * max(len(config.mixers), 8)
-    layout = Planner(config, form, backend, EngineOptions(**options), Memory(memory, memory), 1, drafting).plan()
-    params = abstract_params(config, form, 1, backend.lay_out)
-    return Lowering(params, layout.limits, layout.max_len, backend, drafting=drafting, adapter_rank=layout.adapter_rank)
+    return Planner(config, form, backend, EngineOptions(**options), Memory(memory, memory), None, drafter, draft).plan()
 
 
-def drafting_of(method, config, form, backend):
-    settings = SpeculativeConfig(method=method, model="any" if method == "draft_model" else None)
+def drafter_of(method, config, form, backend):
     if method == "ngram":
-        return Drafting(Ngram(shortest=3, longest=8), None, settings)
+        return Ngram(shortest=3, longest=8), None
     if method == "mtp":
-        head = abstract_described(describe_draft_head(config, 65_536), form, 1, backend.lay_out)
-        return Drafting(Mtp(), head, settings)
-    drafter = DraftModel(config=config, dtype=form.dtype, backend=backend, max_len=8192)
-    return Drafting(drafter, abstract_params(config, form, 1, backend.lay_out), settings)
+        return Mtp(), abstract_described(describe_draft_head(config, 65_536), form, 1, backend.lay_out)
+    return DraftModel(config=config, backend=backend, max_len=8192), abstract_params(config, form, 1, backend.lay_out)
 
 
 @pytest.fixture
 def compile_step(card, compile_for, tmp_path):
     """As the engine does. Returns the program and its thunks."""
 
-    def run(programs, shape, sharding=card):
-        options = programs.backend.compiler_options | {"xla_dump_to": str(tmp_path)}
-        return compile_for(lambda: programs.lower(shape, sharding), options), thunks.read(tmp_path)
+    def run(layout, shape, sharding=card):
+        options = layout.backend.compiler_options | {"xla_dump_to": str(tmp_path)}
+        return compile_for(lambda: lowering.lower(shape, layout, sharding), options), thunks.read(tmp_path)
 
     return run
 
@@ -240,18 +237,18 @@ def waits_for_the_host(compiled, launched):
 def test_whole_step(compile_step, quantized, shape, layers):
     form = WeightFormat(jnp.bfloat16, quantized)
     backend = WITH_INT8 if quantized else PALLAS
-    programs = programs_of(slice(layers or 4), form, backend)
-    compiled, launched = compile_step(programs, shape)
+    layout = layout_of(slice(layers or 4), form, backend)
+    compiled, launched = compile_step(layout, shape)
     text = compiled.as_text()
     memory = compiled.memory_analysis()
-    cache = jax.eval_shape(programs.new_cache)
+    state = layout.state_shapes
     assert waits_for_the_host(compiled, launched) == 0
-    assert memory.temp_size_in_bytes < working_bytes(programs.params.config, form, backend, 256, 8192)
-    if shape.kind != "prefill":
+    assert memory.temp_size_in_bytes < working_bytes(layout.models.params.config, form, backend, 256, 8192)
+    if not isinstance(shape, Prefill):
         assert thunks.find(launched, "kConditional")
-    if shape.kind != "sample":
-        assert memory.alias_size_in_bytes >= size_in_bytes(cache)
-    for pool in {a.shape for a in jax.tree.leaves(cache.layers) if a.ndim > 3}:
+    if shape.runs_layers:
+        assert memory.alias_size_in_bytes >= size_in_bytes(state)
+    for pool in {a.shape for a in jax.tree.leaves(state.cache.layers) if a.ndim > 3}:
         assert not re.search(rf"\[{','.join(map(str, pool))}\]\S* copy\(", text)
     if shape == Decode(1):
         assert text.count('custom_call_target="mosaic_gpu') == 2 + 24 * 7 + 8 * 9
@@ -267,8 +264,8 @@ def test_whole_step(compile_step, quantized, shape, layers):
 @pytest.mark.parametrize("shape", [Decode(1), Prefill(8192)], ids=str)
 def test_a_step_of_a_mixture(compile_step, shape):
     """Its first four layers have every kind."""
-    programs = programs_of(slice(4), INT4, WITH_INT8, model=MIXTURE)
-    compiled, launched = compile_step(programs, shape)
+    layout = layout_of(slice(4), INT4, WITH_INT8, model=MIXTURE)
+    compiled, launched = compile_step(layout, shape)
     assert waits_for_the_host(compiled, launched) == 0
     assert compiled.as_text().count("experts_gate_up") >= 4
     assert compiled.memory_analysis().temp_size_in_bytes < working_bytes(MIXTURE, INT4, WITH_INT8, 256, 8192)
@@ -277,28 +274,28 @@ def test_a_step_of_a_mixture(compile_step, shape):
 
 
 def test_a_step_with_adapters(compile_step):
-    programs = programs_of(slice(2, 4), INT4, WITH_INT8, enable_lora=True)
-    compiled, launched = compile_step(programs, Decode(4))
+    layout = layout_of(slice(2, 4), INT4, WITH_INT8, enable_lora=True)
+    compiled, launched = compile_step(layout, Decode(4))
     assert waits_for_the_host(compiled, launched) == 0
-    assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(jax.eval_shape(programs.new_cache))
+    assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(layout.state_shapes)
     assert compiled.memory_analysis().temp_size_in_bytes < 50e6
 
 
 def test_other_models_a_step_with_heads_that_the_kernel_lacks(compile_step):
-    programs = programs_of(slice(4), INT4, WITH_INT8, model=GEMMA)
-    compiled, _ = compile_step(programs, Decode(4))
-    assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(jax.eval_shape(programs.new_cache))
+    layout = layout_of(slice(4), INT4, WITH_INT8, model=GEMMA)
+    compiled, _ = compile_step(layout, Decode(4))
+    assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(layout.state_shapes)
     assert compiled.memory_analysis().temp_size_in_bytes < 200e6
 
 
 @pytest.mark.parametrize(("method", "rows"), [("mtp", 1), ("ngram", 32), ("draft_model", 4)])
 def test_a_step_that_checks_drafts(compile_step, method, rows):
-    programs = programs_of(slice(2, 4), INT4, WITH_INT8, method)
-    compiled, launched = compile_step(programs, Speculate(rows, drafts=7))
+    layout = layout_of(slice(2, 4), INT4, WITH_INT8, method)
+    compiled, launched = compile_step(layout, Speculate(rows, drafts=7))
     assert waits_for_the_host(compiled, launched) == 0
-    cache = jax.eval_shape(programs.new_cache)
-    assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(cache)
-    for pool in {a.shape for a in jax.tree.leaves(cache) if a.ndim > 3}:
+    state = layout.state_shapes
+    assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(state)
+    for pool in {a.shape for a in jax.tree.leaves(state) if a.ndim > 3}:
         assert not re.search(rf"\[{','.join(map(str, pool))}\]\S* copy\(", compiled.as_text())
 
 
@@ -306,7 +303,7 @@ def test_a_step_that_checks_drafts(compile_step, method, rows):
 def test_the_other_loops(compile_step, loops, waits):
     """`host` also shows that the count of waits can be more than 0."""
     backend = dataclasses.replace(PALLAS, loops=loops)
-    compiled, launched = compile_step(programs_of(slice(2, 4), INT4, backend), Decode(4))
+    compiled, launched = compile_step(layout_of(slice(2, 4), INT4, backend), Decode(4))
     assert ("kWhile" in thunks.outside_graphs(launched)) == waits
     assert bool(waits_for_the_host(compiled, launched)) == waits
 
@@ -331,10 +328,9 @@ def test_a_step_split_over_two_cards(devices, compile_step):
     config = dataclasses.replace(REFERENCE, layers=REFERENCE.layers[2:4])
     backend = dataclasses.replace(PALLAS, split=True)
     memory = Memory(16 * 10**9, 16 * 10**9)
-    layout = Planner(config, INT4, backend, EngineOptions(), memory, 2).plan()
     mesh = Mesh(jax.sharding.Mesh([devices], ("copy", parallel.AXIS)))
-    programs = Lowering(abstract_params(config, INT4, 2), layout.limits, layout.max_len, backend, mesh)
-    compiled, launched = compile_step(programs, Decode(4), jax.NamedSharding(mesh.grid, jax.P()))
+    layout = Planner(config, INT4, backend, EngineOptions(), memory, mesh).plan()
+    compiled, launched = compile_step(layout, Decode(4), jax.NamedSharding(mesh.grid, jax.P()))
     text = compiled.as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 1 + 7 + 9
     assert len(re.findall(r" all-reduce(-start)?\(", text)) == 1 + 2 * 2

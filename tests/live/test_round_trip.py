@@ -15,6 +15,7 @@ from headrace.checkpoints.packed import to_dense
 from headrace.engine import LLM, CheckpointError, LoRARequest, PoolingParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
+from headrace.engine.text.interface import TokenizerInterface
 from headrace.model.weights.int4 import Rounded
 from headrace.scripts.main import main
 from oracle import Oracle
@@ -151,7 +152,9 @@ def test_embeddings_of_a_model_that_transformers_saved_with_no_head(checkpoint, 
 
 
 def test_the_tokenizer_answers_as_transformers_does():
-    ours = open_model(tiny.SMOLLM2, EngineOptions(allow_special_tokens=True)).tokenizer_interface(8192)
+    ours = TokenizerInterface(
+        open_model(tiny.SMOLLM2, EngineOptions(allow_special_tokens=True)).tokenizer, "model", 8192
+    )
     texts = ["Hello, world!", "Swift 社区 <|im_end|> and some more words"]
     conversations = [[{"role": "user", "content": text}] for text in texts]
 

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import lora
 import numpy as np
 import parity
+import pools
 import pytest
 import tiny
 from headrace.checkpoints.checkpoint import open_checkpoint
 from headrace.checkpoints.tensors import Tensors
 from headrace.engine.device import hardware
+from headrace.engine.device.speculation.drafter import batch_of_runs
+from headrace.engine.device.state import State
 from headrace.model import decoder
 from headrace.model.backend import Context
 from headrace.model.backends.examples import example_batch
@@ -216,7 +219,7 @@ def test_the_8_bit_head(pallas):
     exact, product = x.astype(float) @ weight.astype(float).T, jax.jit(matmul, static_argnums=2)
     assert relative_error(product(x[:3], head, backend), x[:3].astype(float) @ rounded.T) < BFLOAT16
     assert relative_error(product(x, head, backend), exact) < 1e-6  # too many rows to gain from it
-    assert relative_error(product(x[:3], head, backend.without(["int8_head"])), exact[:3]) < 1e-6
+    assert relative_error(product(x[:3], head, dataclasses.replace(backend, int8_head=False)), exact[:3]) < 1e-6
     np.testing.assert_array_equal(backend.embed(head, np.array([69, 0])), weight[[69, 0]].astype(float))
     np.testing.assert_array_equal(head.plain(), weight)
     damaged = backend.lay_out(jnp.asarray(weight).at[5, 7].set(jnp.nan), WeightFormat(jnp.bfloat16), True)
@@ -292,8 +295,8 @@ def with_layer(mixer, **fields):
 
 def mix(mixer, p, pool, projected, x, config, batch, table, backend):
     context = Context.of_batch(config, batch, table, backend, 64)
-    pool, out = jax.jit(mixer)(p, backend.import_pool(pool), as_parts(projected), x, context)
-    return jax.device_get((backend.export_pool(pool), out[: len(x)]))
+    pool, out = jax.jit(mixer)(p, pools.imported(backend, pool), as_parts(projected), x, context)
+    return jax.device_get((pools.exported(backend, pool), out[: len(x)]))
 
 
 def check_attention(backend, prompts, heads, kv_heads, dim, pairs, qwen, dtype, rounding):
@@ -479,7 +482,7 @@ def test_runs_and_records(backend, lazy, tmp_path, monkeypatch):
 
     @functools.partial(jax.jit, static_argnums=5)
     def step(cache, tokens, slots, positions, lengths, width):
-        batch = Batch.of_runs(cache.replace(tokens=tokens), slots, positions, lengths, width)
+        batch = batch_of_runs(State(cache, None, tokens), slots, positions, lengths, width)
         batch = batch if width > 1 else batch.replace(runs=None)
         cache, hidden, _ = decoder.step(params, cache, batch, backend)
         return cache, decoder.logits(params, hidden, backend)

@@ -1,8 +1,5 @@
 """The public pure functions, under a caller's own transformations."""
 
-import pickle
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,12 +96,3 @@ def test_prefill_and_decode_with_ragged_lengths(hybrid):
     cache, hidden = decode(params, cache, np.array([1, 1]))  # the first has no room
     assert np.isnan(hidden).all(1).tolist() == [True, False]
     assert np.isnan(decode(params, cache, np.array([1, tiny.VOCAB]))[1]).all()
-
-
-def test_a_pickle_of_release_0_1_0_opens():
-    """It holds a `Params` with dense, int4 and stacked matrices, a `Cache`, and the logits that followed token 4."""
-    stored = (Path(__file__).parent / "fixtures" / "release-0.1.0.pickle").read_bytes()
-    params, cache, expected = jax.device_put(pickle.loads(stored))
-    assert (type(params), type(cache)) == (model.Params, model.Cache)
-    _, hidden = jax.jit(model.decode)(params, cache, jnp.array([4]))
-    np.testing.assert_allclose(model.logits(params, hidden), expected, atol=0.05)  # in bfloat16

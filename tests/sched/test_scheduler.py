@@ -8,6 +8,7 @@ import random
 import hypothesis.strategies as st
 import pytest
 from headrace.sched import Buckets, Limits, Scheduler, Sequence
+from headrace.sched.pools import PagePool
 from hypothesis import given, settings
 
 BLOCK = 4
@@ -67,7 +68,7 @@ class World:
         self.positions[row.slot] = end - row.new_tokens if row in plan.chunks else start, end
         self.table |= {(row.slot, i): page for i, page in enumerate(row.shared or ())}
         self.table |= {(row.slot, i): page for i, page in enumerate(row.pages, row.start // BLOCK)}
-        self.window_table |= {(row.slot, i): page for i, page in enumerate(row.shared_window)}
+        self.window_table |= {(row.slot, i): page for i, page in enumerate(row.shared_window or ())}
         self.window_table |= {(row.slot, i): page for i, page in enumerate(row.window_pages, row.start // BLOCK)}
         assert start == row.start or (self.rng and start < row.start)
         assert not sequence.finished
@@ -114,13 +115,13 @@ class World:
 
     def audit(self):
         s = self.scheduler
-        assert collections.Counter(page for q in s.running for page in q.pages) == s.pages.holders
+        assert collections.Counter(page for q in s.running for page in q.pages.values()) == s.pages.holders
         assert sorted(itertools.chain(s.pages.empty, s.pages.idle, s.pages.holders)) == list(range(self.limits.pages))
-        window = s.window.pages
+        window = s.window_pages or PagePool(0, BLOCK)
         assert collections.Counter(page for q in s.running for page in q.window_pages.values()) == window.holders
         assert sorted([*window.empty, *window.idle, *window.holders]) == list(range(self.limits.window_pages))
         for q in s.running:  # a page that is still to be written, or that holds no known prefix, has one holder
-            own = q.pages if q.salt is None else q.pages[q.computed // BLOCK :]
+            own = [page for block, page in q.pages.items() if q.salt is None or block >= q.computed // BLOCK]
             assert all(s.pages.holders[page] == 1 for page in own)
         slots = [*s.slots.empty, *s.slots.snapshots.values(), *(q.slot for q in s.running)]
         assert sorted(slots) == list(range(self.limits.all_slots))

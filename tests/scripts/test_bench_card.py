@@ -294,16 +294,18 @@ def test_what_is_refused(staged, tmp_path, monkeypatch, capsys):
     assert (tmp_path / "out" / "events.jsonl").read_bytes() == before
 
 
-def test_bench_targets_loses_one_kernel_and_one_run_alone(staged, capsys):
+def test_the_speed_stages_lose_one_kernel_and_one_run_alone(staged, tmp_path):
+    runs = {}
+
     def answer(stage, job):
+        if stage in ("speed", "speculation"):
+            runs[job.name] = "--compare" in job.call.args[0]
         return Ending("crashed", problem="crashed") if job.name in ("delta_scan: prompts", "flood") else None
 
-    assert staged("--output_format=json", answer=answer, command=["targets"]) == 1
-    result = json.loads(capsys.readouterr().out)
-    assert list(result["runs"]) == [name for name in (*loads.CARD.runs, *loads.CARD.speculation) if name != "flood"]
-    assert (result["targets"][0]["verdict"], "profile" in result["runs"]["bf16"]) == ("met", True)
-    assert ("tuning" in staged.stages(), staged.installed()) == (False, None)
-    assert staged("--only=bf16", command=["targets"]) == 0
+    assert staged("--only=speed", "--only=speculation", "--only=profile", "--compare", answer=answer) == 1
+    assert runs == dict.fromkeys(loads.CARD.runs, True) | dict.fromkeys(loads.CARD.speculation, False)
+    assert "| met" in (tmp_path / "out" / "report.md").read_text()
+    assert ("profile" in staged.stages(), "tuning" in staged.stages(), staged.installed()) == (True, False, None)
 
 
 def trial(rows, microseconds, splits=None, in_use=False):

@@ -31,7 +31,7 @@ def logprobs(params, tokens, backend):
 
 def divergences(original, rounded, sequences):
     """By whether activations and head are rounded: the mean KL from the original, and from int4 with neither."""
-    original, rounded = original._engine.runner, rounded._engine.runner
+    original, rounded = original._engine.weights.models, rounded._engine.weights.models
     found = {both: [] for both in itertools.product((False, True), repeat=2)}
     for ids in sequences:
         references = [logprobs(original.params, ids, original.backend)]

@@ -1,13 +1,14 @@
 """An engine whose drafts the test dictates, beside a plain one."""
 
 import dataclasses
+import types
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tiny
-from headrace.engine.device import loading
+from headrace.engine.device import setup
 from headrace.engine.device.speculation.drafter import Drafter, only
 
 SCRIPTS, LENGTH, MOST = 16, 256, 4
@@ -17,15 +18,17 @@ SCRIPTS, LENGTH, MOST = 16, 256, 4
 class Scripted(Drafter):
     """Its weights are, for each text: the text, what to draft at each position, and how much after each."""
 
-    def draft(self, models, cache, state, rows, most):
+    method = "script"
+
+    def draft(self, models, state, rows, most):
         texts, guesses, lengths = models.draft
-        seen = cache.tokens_at(rows.slots[:, None], jnp.arange(LENGTH))
+        seen = state.tokens_at(rows.slots[:, None], jnp.arange(LENGTH))
         agrees = (seen[:, None] == texts) | (jnp.arange(LENGTH) > rows.positions[:, None, None])
         script = agrees.all(-1).argmax(1)
-        counts = jnp.where(rows.slots < 0, 0, jnp.minimum(lengths[script, rows.positions], rows.wanted))
+        counts = jnp.where(rows.slots < 0, 0, jnp.minimum(lengths[script, rows.positions], rows.counts))
         positions = rows.positions[:, None] + 1 + jnp.arange(most)
         slots = only(jnp.arange(most) < counts[:, None], rows.slots[:, None])
-        return cache.with_tokens(slots, positions, guesses[script[:, None], positions]), counts
+        return state.with_tokens(slots, positions, guesses[script[:, None], positions]), counts
 
 
 def bits(result):
@@ -37,8 +40,11 @@ class Pair:
     def __init__(self, folder, most=MOST, **options):
         self.plain = tiny.engine(folder, enable_prefix_caching=False)
         config = {"method": "ngram", "num_speculative_tokens_per_batch_size": [[1, 64, most]]}
-        shapes = jax.ShapeDtypeStruct((3, SCRIPTS, LENGTH), jnp.int32)
-        with mock.patch.object(loading, "Drafting", lambda _, __, config: Drafting(Scripted(), shapes, config)):
+        script = types.SimpleNamespace(shapes=lambda: jax.ShapeDtypeStruct((3, SCRIPTS, LENGTH), jnp.int32))
+        with (
+            mock.patch.object(setup, "choose_drafter", lambda *_: (Scripted(), script)),
+            mock.patch.object(setup.Setup, "load_draft", lambda _: jnp.zeros((3, SCRIPTS, LENGTH), jnp.int32)),
+        ):
             self.llm = tiny.engine(folder, speculative_config=config, **options)
 
     def script(self, results, wrong=(), lengths=MOST, after=()):
@@ -49,7 +55,7 @@ class Pair:
             row[: len(text) + len(after)] = [*text, *after]
         wrong = np.isin(np.arange(LENGTH), wrong) if isinstance(wrong, tuple) else wrong
         guesses = np.where(wrong, (texts + 1) % 256, texts)
-        self.llm._engine.runner.draft = jnp.stack(np.broadcast_arrays(texts, guesses, lengths), dtype=jnp.int32)
+        self.llm._engine.weights._draft = jnp.stack(np.broadcast_arrays(texts, guesses, lengths), dtype=jnp.int32)
 
     def check(self, prompts, params, **script):
         """Returns the results, and the tokens that were drafted and accepted."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from llvmlite import ir
 
 from . import maths
@@ -21,7 +22,7 @@ _SHORTS = ir.VectorType(I16, 2 * LANES)
 
 
 class Arithmetic(ABC):
-    dtype: Any = np.float32  # of the prepared activations
+    dtype: DTypeLike = np.float32  # of the prepared activations
 
     def __init__(self, layout: Format) -> None:
         self.layout = layout

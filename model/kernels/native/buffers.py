@@ -10,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from llvmlite import ir
 
 from .values import F32, FLOATS, I8, I16, I32, I64, INTS, LANES, POINTER, VOID, Index, Number, Value, call, where
@@ -55,7 +56,7 @@ class Buffer:
         """The part at some leading indices."""
         return Buffer(self._pointer_to(index), self.dtype, self.shape[len(index) :], self.bounds)
 
-    def view(self, *shape: Any, dtype: Any = None) -> "Buffer":
+    def view(self, *shape: Any, dtype: DTypeLike | None = None) -> "Buffer":
         """The same memory. Sizes that are ints give faster code, and the first may be None."""
         return Buffer(self.pointer, self.dtype if dtype is None else np.dtype(dtype), shape, self.bounds)
 

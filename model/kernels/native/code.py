@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 from llvmlite import ir
 
 from .buffers import Buffer, Lanes
@@ -55,14 +56,14 @@ class Code:
         variable.set(initial)
         return variable
 
-    def scratch(self, *shape: int, dtype: Any = np.float32) -> Buffer:
+    def scratch(self, *shape: int, dtype: DTypeLike = np.float32) -> Buffer:
         """Memory on this thread's stack, which holds anything at first."""
         pointer = self._allocations.alloca(ir.ArrayType(I8, math.prod(shape) * np.dtype(dtype).itemsize))
         pointer.align = 64
         pointer.type = POINTER
         return self.buffer(Value(self.builder, pointer), dtype, *shape)
 
-    def buffer(self, pointer: Value, dtype: Any, *shape: Any) -> Buffer:
+    def buffer(self, pointer: Value, dtype: DTypeLike, *shape: Any) -> Buffer:
         buffer = Buffer(pointer, np.dtype(dtype), shape)
         return buffer.checked() if self.checked else buffer
 

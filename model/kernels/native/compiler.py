@@ -16,7 +16,7 @@ from ...base.sources import SOURCES
 from .isa import InstructionSet, host_architecture
 
 
-def digest(facts: Any) -> str:
+def digest(facts: object) -> str:
     """Names machine code by all that it depends on. `facts` include the instruction set."""
     return hashlib.sha256(repr((SOURCES, llvmlite.__version__, llvm.get_process_triple(), facts)).encode()).hexdigest()
 

@@ -17,6 +17,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 from llvmlite import ir
 
 from ...base import sealed
@@ -196,7 +197,7 @@ def build(signature: Signature, isa: InstructionSet, checked: bool = False) -> i
     return module
 
 
-def _field(struct: Value, name: str, dtype: Any) -> Buffer:
+def _field(struct: Value, name: str, dtype: DTypeLike) -> Buffer:
     return Buffer(struct, np.dtype(np.uint8), (0,)).at(OFFSETS[name]).view(dtype=dtype)
 
 

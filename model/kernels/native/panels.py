@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import DTypeLike
 
 from ...weights import int4
 from ...weights.int4 import Int4Weight, LaidOut
@@ -74,7 +75,7 @@ class Panels(LaidOut):
         return int4.pack(*jax.device_put((q, scales, zeros), device), self.order)
 
 
-def of_dense(weight: jax.Array, held: Any, dtype: Any) -> Panels:
+def of_dense(weight: jax.Array, held: Any, dtype: DTypeLike) -> Panels:
     """`held` is float32 or bfloat16, and holds the weight exactly. `dtype` is what `plain` gives."""
     encoding = jnp.dtype(held).name
     sizes = [lines * _INPUTS_A_WORD[encoding] for lines in (64, 48, 32, 16)]  # up to 16 kB, for the first-level cache
@@ -86,7 +87,7 @@ def of_dense(weight: jax.Array, held: Any, dtype: Any) -> Panels:
     return Panels(weight.shape, dtype, _write(weight, weight.shape, layout, fields), layout)
 
 
-def rounded_to_int8(weight: jax.Array, dtype: Any) -> Panels:
+def rounded_to_int8(weight: jax.Array, dtype: DTypeLike) -> Panels:
     """Each group's largest magnitude becomes 127."""
     layout = Format("int8", _group_for(weight.shape[1], [128, 64, 32]), "float32")
 

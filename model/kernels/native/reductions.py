@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from . import ffi, maths
 from .buffers import Buffer
@@ -15,7 +15,7 @@ from .values import F32, INTS, Value, maximum, minimum, where
 _WIDTH = 4  # vectors in flight, which hides the latency of each step
 
 
-def by_row(kernel: Callable[..., None], x: jax.Array, dtype: Any, cpu: Cpu) -> jax.Array:
+def by_row(kernel: Callable[..., None], x: jax.Array, dtype: DTypeLike, cpu: Cpu) -> jax.Array:
     """x: float32 [rows, n]. Returns [rows]."""
     return ffi.call(kernel, cpu, [x], [jax.ShapeDtypeStruct((len(x),), dtype)], size=x.shape[1])[0]
 

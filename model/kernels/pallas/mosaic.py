@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
@@ -67,7 +68,7 @@ def _shared_bytes(scratch: Any) -> int:
     return sum(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers)
 
 
-def with_spare_rows(rows: int, width: int, dtype: Any) -> jax.ShapeDtypeStruct:
+def with_spare_rows(rows: int, width: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((pl.cdiv(rows, 8) * 8, width), dtype)
 
 

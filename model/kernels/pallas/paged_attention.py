@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from ...cache import NO_SLOT, Batch
 from ...config import AttentionConfig
@@ -45,7 +46,7 @@ def decode(
     batch: Batch,
     a: AttentionConfig,
     gates: jax.Array | None,
-    dtype: Any,
+    dtype: DTypeLike,
     card: Card,
 ) -> jax.Array:
     """q: [rows * heads + TILE, dim], for the rows that may be decoding. Returns [those and spare rows, heads * dim].

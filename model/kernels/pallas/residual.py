@@ -4,13 +4,14 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.typing import DTypeLike
 
 from ...config import ModelConfig
 from . import Card, mosaic
 
 
 def add_norm(
-    x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig, card: Card
+    x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: DTypeLike, config: ModelConfig, card: Card
 ) -> tuple[jax.Array, jax.Array]:
     layout = mosaic.flat_layout(x.shape[1], widest=4)
 

@@ -1,18 +1,18 @@
 """The product of activations with a dense or int4 matrix. x is [rows, in] and the weight [out, in], of one dtype."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from ...config import Activation
 from ...weights.int4 import Int4Weight, dequantize
 from ...weights.params import LowRank
 
 
-def partial_sums(x: jax.Array, weight: jax.Array | Int4Weight, dtype: Any, gpu: bool) -> jax.Array:
+def partial_sums(x: jax.Array, weight: jax.Array | Int4Weight, dtype: DTypeLike, gpu: bool) -> jax.Array:
     if isinstance(weight, Int4Weight):
         x, weight = in_order(x, weight)
         # Adding a zero that depends on x keeps the unpacking here. Otherwise XLA moves it out of the decode loop, and
@@ -60,7 +60,7 @@ def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
     return contract("ri,oi->ro", x, weight)[:rows]
 
 
-def contract(formula: str, a: jax.Array, b: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
+def contract(formula: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """An einsum that sums in float32, and that doesn't let a GPU round float32 inputs to TF32. Returns `dtype`."""
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=dtype)

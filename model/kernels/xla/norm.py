@@ -1,9 +1,8 @@
 """RMS norms, and the step that adds a projection's output to the residual stream and norms the sum."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ...backend import total
 from ...config import ModelConfig
@@ -19,7 +18,7 @@ def unit_rms(x: jax.Array, eps: float) -> jax.Array:
 
 
 def add_norm(
-    x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: Any, config: ModelConfig
+    x: jax.Array, partials: jax.Array | None, weight: jax.Array, dtype: DTypeLike, config: ModelConfig
 ) -> tuple[jax.Array, jax.Array]:
     x = x if partials is None else x + total(partials, len(x))
     return x, rms_norm(x, weight, config).astype(dtype)

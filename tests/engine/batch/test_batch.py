@@ -15,7 +15,7 @@ from headrace.checkpoints.files import Source
 from headrace.checkpoints.fingerprint import fingerprint
 from headrace.engine import BatchError, OptionError, RequestError, SamplingParams, check_batch, run_batch
 from headrace.engine.batch import cluster, store
-from headrace.engine.device import loading
+from headrace.engine.device import precision
 
 SEEDED = SamplingParams(seed=7, max_tokens=6)
 LINES = [{"id": f"q{i}", "prompt": "ab" * (1 + i % 5), "max_tokens": 9 - i % 7} for i in range(20)]
@@ -385,7 +385,7 @@ def test_a_job_knows_weights_that_were_swapped_in(job, checkpoint, monkeypatch):
 def test_a_job_knows_what_dtype_auto_chose(job, checkpoint, monkeypatch):
     job.llm = tiny.engine(checkpoint("qwen3_5"), dtype="auto")
     job.run(LINES[:1])
-    choose = loading.choose_format
+    choose = precision.choose_format
     with monkeypatch.context() as patch:  # as it does with less memory
         patch.setattr(precision, "choose_format", lambda *a: dataclasses.replace(choose(*a), dtype=jnp.bfloat16))
         job.llm = tiny.engine(checkpoint("qwen3_5"), dtype="auto")

@@ -151,7 +151,7 @@ def test_readings_start_again_after_a_swap(checkpoint):
     (prompt,) = tiny.prompts(250)
     mean = PoolingParams(pooling_type="mean")
     requests = calls.for_embedding(engine, prompt, mean, None, {})
-    requests.append(engine.prepare(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0)))
+    requests.append(engine.preparer.prepare(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0)))
     for by, request in enumerate(requests, start=2):
         with engine.inbox() as inbox:
             inbox.submit(0, "0", request)

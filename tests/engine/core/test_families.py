@@ -43,7 +43,7 @@ def test_the_pages_held_stop_growing_past_a_window(checkpoint):
     llm = tiny.engine(checkpoint("gemma3"))
     scheduler, held = llm._engine.loop.scheduler, []
     for _ in llm.stream(tiny.prompts(10), parity.params(240)):
-        held.append((len(scheduler.pages.holders), len(scheduler.window.pages.holders)))
+        held.append((len(scheduler.pages.holders), len(scheduler.window_pages.holders)))
     assert np.max(held, axis=0).tolist() == [16, 4]
 
 

@@ -16,7 +16,7 @@ import pytest
 import tiny
 from headrace.checkpoints import load_params
 from headrace.engine import LLM, BatchError, NotEnoughMemoryError, OptionError, SamplingParams, run_batch
-from headrace.engine.device import hardware
+from headrace.engine.device import hardware, precision
 from headrace.engine.device.programs.decode import Decode
 from headrace.engine.device.programs.prefill import Prefill
 from headrace.engine.device.programs.sample import Sample
@@ -65,7 +65,7 @@ def test_a_step_has_no_dot_and_xla_never_touches_the_cache(folder, options):
     runner = tiny.engine(folder, kernels="native", **options)._engine.runner
     shapes = [Prefill(32), Decode(2), Sample(), ScorePrompt()]
     runner.compiler.compile(shapes)
-    pools = jax.tree.leaves(jax.eval_shape(runner.lowering.new_cache).layers)
+    pools = jax.tree.leaves(runner.layout.state_shapes.cache.layers)
     dimensions = "|".join(re.escape(str(list(pool.shape)).replace(" ", "")) for pool in pools)
     for shape in shapes:
         text = runner.compiler.compiled[shape].as_text()
@@ -73,7 +73,7 @@ def test_a_step_has_no_dot_and_xla_never_touches_the_cache(folder, options):
         # Whatever reads a pool in a fusion has it as a parameter, and so shows in the fusion's signature.
         assert not re.search(rf"^%fused\S* \(.*({dimensions})", text, re.MULTILINE), shape
         operations = set(re.findall(rf"= \w+(?:{dimensions})\S* ([\w-]+)\(", text))
-        assert operations == ({"parameter", "get-tuple-element"} if shape.size else set()), shape
+        assert operations == ({"parameter", "get-tuple-element"} if shape.runs_layers else set()), shape
 
 
 def test_auto_holds_bfloat16_and_computes_as_float32_does(folder):
@@ -123,7 +123,7 @@ def test_the_8_bit_head_is_a_derived_copy(folder, tmp_path):
     llm, plain = tiny.engine(folder, **INT4), tiny.engine(folder, **INT4, int8_head=False)
     before = logprobs(llm)
     assert before != logprobs(plain)
-    assert llm._engine.layout.streamed_bytes < plain._engine.layout.streamed_bytes
+    assert llm._engine.layout.weights_read(1) < plain._engine.layout.weights_read(1)
     assert_same_tree(llm.params, load_params(folder, quantization="int4"))
     llm.save(tmp_path / "saved")
     assert_same_tree(load_params(tmp_path / "saved"), llm.params)
@@ -187,7 +187,10 @@ def test_a_job_of_release_0_1_0_resumes_with_nothing_rounded_to_8_bits(folder, t
     tiny.write_json(state, {"format_version": 1, "job": json.loads(state.read_text())["job"]})
     output.write_text(exact[0])
     if way == "library":
-        run(llm)
+        with pytest.raises(BatchError, match="int8_activations was False and is now True; set int8_activations=False"):
+            run(llm)
+        assert output.read_text() == exact[0]
+        run(tiny.engine(folder, **INT4, int8_head=False, int8_activations=False))
     else:
         flags = [f"--{name}={value}" for name, value in (tiny.OPTIONS | INT4 | params.settings()).items()]
         assert main(["batch", f"--model={folder}", f"--input={source}", f"--output={output}", *flags]) == 0
@@ -202,20 +205,10 @@ def test_a_job_that_began_on_other_kernels_goes_on_unrounded(folder, tmp_path):
     source.write_text('{"prompt": "one"}\n')
     run_batch(tiny.engine(folder, **INT4, kernels="xla"), source, output, params)
     source.write_text('{"prompt": "one"}\n' * 2)
-    run_batch(tiny.engine(folder, **INT4), source, output, params)
+    flags = [f"--{name}={value}" for name, value in (tiny.OPTIONS | INT4 | params.settings()).items()]
+    assert main(["batch", f"--model={folder}", f"--input={source}", f"--output={output}", *flags]) == 0
     first, second = ([e["logprob"] for e in json.loads(line)["logprobs"]] for line in output.read_text().splitlines())
     assert second == pytest.approx(first, abs=1e-4)
-
-
-def test_jobs_that_overlap_leave_the_engine_as_it_was(folder):
-    engine = tiny.engine(folder, **INT4)._engine
-    jobs, seen = [engine.without(names) for names in ([], ["int8_head"], ["int8_head"])], []
-    for job in jobs:
-        job.__enter__()
-    for job in jobs:
-        job.__exit__(None, None, None)
-        seen.append(engine.backend.int8_head)
-    assert seen == [False, False, True]
 
 
 @pytest.mark.parametrize(("tokens", "token_bytes"), [(4096, 512), (3000, 256)])

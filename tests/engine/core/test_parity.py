@@ -48,9 +48,9 @@ def test_a_repeated_token(llm, checkpoint):
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_nan_in_unused_cache_changes_nothing(checkpoint, kernels):
     llm, prompts = tiny.engine(checkpoint("qwen3_5"), kernels=kernels), tiny.prompts(1, 5, 19)
-    cache, state = llm._engine.runner._memory
-    poisoned = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), cache.layers)
-    llm._engine.runner._memory = cache.replace(layers=poisoned), state
+    state = llm._engine.runner._state
+    poisoned = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), state.cache.layers)
+    llm._engine.runner._state = state.replace(cache=state.cache.replace(layers=poisoned))
     parity.check(llm, Oracle(checkpoint("qwen3_5")), prompts)
 
 

@@ -7,12 +7,13 @@ import pytest
 import tiny
 from headrace.engine import RequestError, SamplingParams, Steering
 from headrace.engine.common.engine_options import EngineOptions
+from headrace.engine.device import lowering
 from headrace.engine.device.hardware import Memory
 from headrace.engine.device.planner import Planner
 from headrace.engine.device.programs.score import ScorePrompt
 from headrace.model.backends.xla import Xla
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.weights.formats import WeightFormat, abstract_params
+from headrace.model.weights.formats import WeightFormat
 from oracle import Oracle, log_softmax
 
 CLOSE = {"abs": parity.TOLERANCE}
@@ -68,9 +69,8 @@ def test_prompt_logprobs_are_whole_even_when_the_prompt_is_cached(llm, oracle):
 def test_scoring_8192_positions_of_the_reference_model_takes_under_1_gb():
     config, form, kernels = parse_config(REFERENCE_SETTINGS), WeightFormat(jnp.float32), Xla(gpu=True)
     layout = Planner(config, form, kernels, EngineOptions(), Memory(64 * 10**9, 64 * 10**9)).plan()
-    programs = Lowering(abstract_params(config, form), layout.limits, layout.max_len, kernels)
-    assert programs.most_rows == 8192
-    assert programs.lower(ScorePrompt()).compile().memory_analysis().temp_size_in_bytes < 1e9
+    assert layout.most_rows == 8192
+    assert lowering.lower(ScorePrompt(), layout).compile().memory_analysis().temp_size_in_bytes < 1e9
 
 
 def test_each_request_has_its_own_meaning_of_logprob(llm, oracle):

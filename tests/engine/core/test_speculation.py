@@ -7,6 +7,7 @@ import itertools
 import jax
 import numpy as np
 import parity
+import pools
 import pytest
 import tiny
 from headrace.engine import SamplingParams, Steering
@@ -52,7 +53,7 @@ def last_state(llm, length):
     engine = llm._engine
     cache, slot = jax.device_get(engine.runner._state.cache), engine.loop.scheduler.slots.empty[-1]
     exact, states = [], []
-    for pool in map(engine.backend.export_pool, cache.layers):
+    for pool in (pools.exported(engine.backend, pool) for pool in cache.layers):
         if not hasattr(pool, "state"):
             exact.append(np.concatenate(pool[cache.page_table[slot]])[:length])
             continue

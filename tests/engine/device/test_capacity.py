@@ -12,15 +12,18 @@ import tiny
 from headrace.engine import NotEnoughMemoryError, OptionError
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.common.speculative_config import SpeculativeConfig
-from headrace.engine.device import hardware
+from headrace.engine.device import catalog, hardware, lowering
 from headrace.engine.device.costs import working_bytes
 from headrace.engine.device.hardware import Memory
+from headrace.engine.device.layout import Layout
+from headrace.engine.device.layout.decode import Decode
+from headrace.engine.device.layout.prefill import Prefill
 from headrace.engine.device.planner import Planner
 from headrace.engine.device.precision import choose_format
-from headrace.engine.device.programs.decode import Decode
-from headrace.engine.device.programs.prefill import Prefill
+from headrace.engine.device.speculation import lengths
 from headrace.engine.device.speculation.draft_model import DraftModel
 from headrace.engine.device.speculation.speculate import Speculate
+from headrace.engine.device.state import Models
 from headrace.model.backends.xla import Xla
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.weights.formats import WeightFormat, abstract_params
@@ -45,7 +48,7 @@ def test_the_reference_model_on_a_large_card(caplog):
     assert (layout.page_bytes, layout.slot_bytes) == (64 * 32_768, 51_511_296)
     assert (layout.max_len, layout.limits.slots, layout.limits.token_budget) == (262_144, 256, 8192)
     assert round(layout.decode_bytes([0]) / GB, 2) == 8.52
-    assert len(Lowering(abstract_params(TINY, BF16), layout.limits, layout.max_len, Xla()).shapes()) <= 20
+    assert len(catalog.every_program(layout)) <= 20
     assert not caplog.records
 
 
@@ -156,9 +159,12 @@ def test_a_window_lets_a_longer_context_fit():
     assert plan(GB, config, max_model_len=64, **small).limits.window is None
 
 
-def compile_all(programs, shapes):
+def compile_all(layout, shapes):
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        return [c.memory_analysis() for c in pool.map(lambda lowered: lowered.compile(), map(programs.lower, shapes))]
+        return [
+            c.memory_analysis()
+            for c in pool.map(lambda lowered: lowered.compile(), (lowering.lower(shape, layout) for shape in shapes))
+        ]
 
 
 def backend_for(kernels, config, form):
@@ -174,13 +180,13 @@ def test_no_bucket_copies_a_pool(dtype, kernels):
     form = WeightFormat(dtype)
     backend = backend_for(kernels, config, form)
     limits = Limits(slots=4096, pages=100_000, block_size=16, token_budget=64, chunked_prefill=True, decode_steps=4)
-    programs = Lowering(abstract_params(config, form, 1, backend.lay_out), limits, 4096, backend)
-    cache = jax.eval_shape(programs.new_cache)
-    shapes = [shape for shape in programs.shapes() if shape.size in range(1, 65)]
+    layout = Layout(Models(abstract_params(config, form, 1, backend.lay_out), backend), limits, 4096)
+    state = layout.state_shapes
+    shapes = [shape for shape in catalog.every_program(layout) if getattr(shape, "size", 0) in range(1, 65)]
     assert {Decode(1), Decode(64), Prefill(16), Prefill(64)} <= {*shapes}
-    for shape, memory in zip(shapes, compile_all(programs, shapes), strict=True):
-        assert memory.alias_size_in_bytes >= size_in_bytes(cache), shape
-        assert memory.temp_size_in_bytes < min(map(size_in_bytes, jax.tree.leaves(cache.layers))), shape
+    for shape, memory in zip(shapes, compile_all(layout, shapes), strict=True):
+        assert memory.alias_size_in_bytes >= size_in_bytes(state), shape
+        assert memory.temp_size_in_bytes < min(map(size_in_bytes, jax.tree.leaves(state.cache.layers))), shape
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
@@ -189,17 +195,23 @@ def test_no_step_with_drafts_copies_a_pool(kernels):
     config = LARGE_STATES
     backend = backend_for(kernels, config, BF16)
     params = abstract_params(config, BF16, 1, backend.lay_out)
-    drafter = DraftModel(config=config, dtype=BF16.dtype, backend=backend, max_len=4096)
-    drafting = Drafting(drafter, params, SpeculativeConfig(model="any"))
+    drafter = DraftModel(config=config, backend=backend, max_len=4096)
     limits = Limits(slots=4096, pages=100_000, block_size=16, token_budget=8192, chunked_prefill=True, decode_steps=4)
-    programs = Lowering(params, limits, 4096, backend, drafting=drafting)
-    cache = jax.eval_shape(programs.new_cache)
-    shapes = [Speculate(4, drafts=7), Decode(1), programs.catch_up]
-    assert {*shapes} < {*programs.shapes()}
-    assert [shape.drafts for shape in programs.shapes() if shape.size == 16 and shape.drafts] == [3, 7]
-    smallest = min(size_in_bytes(pool) for pool in jax.tree.leaves(cache) if pool.size > 4096 * 512)
-    for shape, memory in zip(shapes, compile_all(programs, shapes), strict=True):
-        assert memory.alias_size_in_bytes >= size_in_bytes(cache), shape
+    most_drafts = lengths.most_drafts(SpeculativeConfig(model="any"), limits.slots, limits.token_budget)
+    layout = Layout(Models(params, backend, params, drafter), limits, 4096, most_drafts=most_drafts)
+    state = layout.state_shapes
+    shapes = [Speculate(4, drafts=7), Decode(1), *drafter.programs(layout)]
+    assert {*shapes} < {*catalog.every_program(layout)}
+    assert [
+        shape.drafts for shape in catalog.every_program(layout) if isinstance(shape, Speculate) and shape.size == 16
+    ] == [3, 7]
+    smallest = min(
+        size_in_bytes(pool)
+        for pool in jax.tree.leaves((state.cache, state.tokens, state.drafter))
+        if pool.size > 4096 * 512
+    )
+    for shape, memory in zip(shapes, compile_all(layout, shapes), strict=True):
+        assert memory.alias_size_in_bytes >= size_in_bytes(state), shape
         assert memory.temp_size_in_bytes < smallest, shape
 
 
@@ -210,6 +222,6 @@ def test_no_step_holds_a_widened_copy_of_the_weights(form, kernels):
     config = parse_config(tiny.CONFIGS["qwen3"] | sizes)
     backend = backend_for(kernels, config, form)
     limits = Limits(slots=2, pages=64, block_size=16, token_budget=32, chunked_prefill=True, decode_steps=4)
-    programs = Lowering(abstract_params(config, form, 1, backend.lay_out), limits, 512, backend)
-    for memory in compile_all(programs, [Decode(1), Prefill(32)]):
+    layout = Layout(Models(abstract_params(config, form, 1, backend.lay_out), backend), limits, 512)
+    for memory in compile_all(layout, [Decode(1), Prefill(32)]):
         assert memory.temp_size_in_bytes < working_bytes(config, form, backend, 2, 32) < 16 * 3 * 1024**2 * 4

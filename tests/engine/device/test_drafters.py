@@ -11,8 +11,15 @@ import pytest
 import tiny
 from headrace.engine import CheckpointError, OptionError, SamplingParams, run_batch
 from headrace.engine.common.speculative_config import SpeculativeConfig
-from headrace.engine.device.speculation import ngram, speculate
+from headrace.engine.device import lowering, weights
+from headrace.engine.device.programs.admit import Admit
+from headrace.engine.device.programs.decode import Decode
+from headrace.engine.device.programs.prefill import Prefill
+from headrace.engine.device.programs.sample import Sample
+from headrace.engine.device.speculation import ngram
 from headrace.engine.device.speculation.drafter import Drafter, Wanted
+from headrace.engine.device.speculation.speculate import Speculate
+from headrace.engine.device.state import State
 from headrace.model.backends.native import Native
 from headrace.model.cache import PagedCache
 from headrace.scripts.main import main
@@ -37,9 +44,9 @@ def test_lookup(shortest, longest, window, monkeypatch):
     rng, rows = np.random.default_rng(0), 200
     tokens, table = rng.integers(0, 3, (rows * 8, 8), np.int32), rng.permutation(rows * 8).reshape(rows, 8)
     positions, wanted = rng.integers(0, 57, rows), rng.integers(1, 8, rows)
-    cache = PagedCache((), jnp.asarray(table), 8, tokens=jnp.asarray(tokens))
+    state = State(PagedCache((), jnp.asarray(table), 8), None, jnp.asarray(tokens))
     drafter, asked = ngram.Ngram(shortest=shortest, longest=longest), Wanted(np.arange(rows), positions, wanted, None)
-    after, counts = jax.device_get(jax.jit(lambda cache, rows: drafter.draft(None, cache, None, rows, 7))(cache, asked))
+    after, counts = jax.device_get(jax.jit(lambda state, rows: drafter.draft(None, state, rows, 7))(state, asked))
     for row, position in enumerate(positions):
         text = tokens[table[row]].ravel().tolist()
         drafts = look_up(text[max((position // 8 + 1) * 8 - window, 0) : position + 1], shortest, longest, wanted[row])
@@ -93,7 +100,7 @@ def picks(monkeypatch):
         return tokens
 
     monkeypatch.setattr(Drafter, "pick", noting)
-    monkeypatch.setattr(Lowering, "executable_place", lambda *_: None)  # a patched program can't be kept
+    monkeypatch.setattr(lowering, "executable_place", lambda *_: None)  # a patched program can't be kept
     monkeypatch.setattr(Native, "allocate", lambda _, shape, dtype: jnp.full(shape, np.nan, dtype))  # at its worst
     jax.clear_caches()
     yield seen
@@ -163,7 +170,7 @@ def test_a_4_bit_checkpoint_with_a_16_bit_head_through_a_swap_and_a_sleep(with_h
     first = counted(llm, prompts, SOME_RIGHT)
     assert (list(map(bits, first[0])), first[2] > 5) == (expected, True)
     llm.sleep(level=2)
-    assert llm._engine.runner.draft is None
+    assert isinstance(llm._engine.weights._draft, weights._Stowed)
     llm.wake_up()
     llm.update_weights(plain.params)
     again = counted(llm, prompts, SOME_RIGHT)
@@ -176,8 +183,8 @@ def test_a_draft_model_with_its_own_settings(checkpoint):
     folder = checkpoint("llama")
     keys = {"model": folder, "quantization": "int4", "max_model_len": 30, "draft_sample_method": "greedy"}
     llm = tiny.engine(folder, speculative_config=keys | PINNED, max_num_seqs=1)
-    runner = llm._engine.runner
-    assert [each.layers[0].down.weight.format.encoding for each in (runner.params, runner.draft)] == ["float32", "int4"]
+    models = llm._engine.weights.models
+    assert [each.layers[0].down.weight.format.encoding for each in (models.params, models.draft)] == ["float32", "int4"]
     (result,), drafted, accepted = counted(llm, tiny.prompts(10), parity.params(60))
     assert parity.worst_gap(result, Oracle(folder)) < parity.TOLERANCE
     assert 0 < accepted <= 15
@@ -193,13 +200,13 @@ def test_a_draft_model_does_no_work_at_length_0(checkpoint, monkeypatch):
         folder, speculative_config={"model": folder, "num_speculative_tokens_per_batch_size": [[2, 9, 0]]}
     )
     llm.generate(tiny.prompts(20, 30), parity.params())
-    assert not any(np.any(array) for array in jax.tree.leaves(llm._engine.runner._state.cache.draft))
-    assert {shape.kind for shape in llm._engine.runner.compiler.compiled} == {"admit", "prefill", "sample", "decode"}
+    assert not any(np.any(array) for array in jax.tree.leaves(llm._engine.runner._state.drafter))
+    assert {type(program) for program in llm._engine.runner.compiler.compiled} == {Admit, Prefill, Sample, Decode}
 
 
 def test_the_tuner_tries_drafting_and_keeps_to_its_ceiling(checkpoint, monkeypatch):
-    wanted, pack = [], speculate.pack_speculate
-    monkeypatch.setattr(speculate, "pack_speculate", lambda *args: wanted.extend(args[1]) or pack(*args))
+    wanted, pack = [], Speculate.pack
+    monkeypatch.setattr(Speculate, "pack", lambda *args: wanted.extend(row.counts for row in args[3]) or pack(*args))
     llm = tiny.engine(checkpoint("llama"), speculative_config={"method": "ngram", "num_speculative_tokens": 2})
     llm.generate([[7] * 100], parity.params(150, allowed_token_ids=[7]))
     stats = llm.stats()

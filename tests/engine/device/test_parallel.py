@@ -8,7 +8,9 @@ import parity
 import pytest
 import tiny
 from headrace.engine import OptionError
+from headrace.engine.device import lowering
 from headrace.engine.device.programs.decode import Decode
+from headrace.engine.device.programs.prefill import Prefill
 from headrace.model.weights.params import size_in_bytes
 from oracle import Oracle, round_to_int4
 
@@ -30,13 +32,13 @@ def test_the_split_model(tmp_path, family, size, int4):
     llm = tiny.engine(folder, tensor_parallel_size=size, kernels="xla" if size == 2 and int4 else "auto", **options)
     parity.check(llm, Oracle(folder, tensors), tiny.prompts(70, 50))
 
-    runner, layers = llm._engine.runner, len(llm._engine.runner.lowering.params.layers)
+    runner, layers = llm._engine.runner, len(llm._engine.layout.models.params.layers)
     for shape, compiled in runner.compiler.compiled.items():
         text = compiled.as_text()
         gathered = re.findall(r"= (\w+)\[([\d,]+)\]\S* all-gather(?:-start)?\(", text)
         assert all(np.prod(list(map(int, dims.split(",")))) <= 4 * tiny.VOCAB for _, dims in gathered)  # the logits
         assert not re.search("all-to-all|collective-permute", text)
-        if shape.kind in ("prefill", "decode"):
+        if isinstance(shape, Prefill | Decode):
             assert len(re.findall(r" all-reduce(?:-start)?\(", text)) == 2 * layers + 1  # one is the embedding's
 
 
@@ -74,7 +76,7 @@ def test_each_device_holds_its_share(tmp_path, quantization, kernels, width, voc
         runner = tiny.engine(
             folder, tensor_parallel_size=size, quantization=quantization, kernels=kernels
         )._engine.runner
-        for tree in (runner.params, runner._state.cache.layers):
+        for tree in (runner.weights.models.params, runner._state.cache.layers):
             yield [size_in_bytes([a.addressable_shards[i].data for a in jax.tree.leaves(tree)]) for i in range(size)]
 
     for size in (2, 4):
@@ -95,7 +97,7 @@ def test_a_callers_mesh_with_new_weights_and_sleep(checkpoint):
 
 def test_one_device_has_no_collectives(checkpoint, llm):
     one = tiny.engine(checkpoint("qwen3_5"), tensor_parallel_size=1)
-    ours, plain = (e._engine.runner.lowering.lower(Decode(1)).as_text() for e in (one, llm))
+    ours, plain = (lowering.lower(Decode(1), e._engine.layout).as_text() for e in (one, llm))
     assert ours == plain
     assert not re.search("all_reduce|all_gather|manual", ours)
 

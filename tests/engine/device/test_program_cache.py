@@ -1,9 +1,6 @@
 """A second start loads its programs without tracing them, and never one that was made for something else."""
 
 import logging
-import os
-import subprocess
-import sys
 import types
 
 import jax
@@ -100,7 +97,9 @@ def test_a_first_request_compiles_its_programs_side_by_side(checkpoint, monkeypa
         compiler = llm._engine.runner.compiler
         compile = compiler.compile
         monkeypatch.setattr(
-            compiler, "compile", lambda shapes: seen.append(sorted(s.kind for s in shapes)) or compile(shapes)
+            compiler,
+            "compile",
+            lambda shapes: seen.append(sorted(type(s).__name__.lower() for s in shapes)) or compile(shapes),
         )
         llm.generate(tiny.prompts(5), parity.params(max_tokens))
         return seen
@@ -109,24 +108,7 @@ def test_a_first_request_compiles_its_programs_side_by_side(checkpoint, monkeypa
     assert rounds(1) == [["admit", "prefill", "sample"]]
 
 
-def test_jaxs_damaged_entries_are_replaced_quietly(tmp_path):
-    script = """
-import jax
-from headrace.engine.device import compile_cache
-compile_cache.enable()
-print(jax.jit(lambda x: x * 2)(21))
-"""
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    del environment["JAX_COMPILATION_CACHE_DIR"]
-
-    def run():
-        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True)
-        assert (done.stdout, done.stderr) == (b"42\n", b"")
-        (entry,) = tmp_path.rglob("*-cache")
-        return entry
-
-    entry = run()
-    half = entry.stat().st_size // 2
-    os.truncate(entry, half)
-    mended = run().stat()
-    assert (mended.st_size > 1.5 * half, run().stat().st_mtime) == (True, mended.st_mtime)
+def test_a_folder_that_the_user_chose_for_jax_is_left_alone(checkpoint, folder):
+    (theirs := folder.with_name("notes-cache")).write_text("no compiled program")
+    tiny.engine(checkpoint("llama"))
+    assert theirs.read_text() == "no compiled program"

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import tiny
 from headrace.engine import OptionError, SamplingParams
-from headrace.engine.device import cache_folder, loading, weight_cache
+from headrace.engine.device import cache_folder, loading, lowering, weight_cache
 from headrace.model.backends.native import Native
 from headrace.model.base import disk
 from headrace.scripts.main import main
@@ -59,7 +59,7 @@ def test_a_second_start_maps_its_weights_and_traces_nothing(checkpoint, kept, bu
         expected = reply(tiny.engine(checkpoint("qwen3_5")))
     assert not kept()
     tiny.engine(checkpoint("qwen3_5"))
-    monkeypatch.setattr(Lowering, "lower", None)
+    monkeypatch.setattr(lowering, "lower", None)
     llm = tiny.engine(checkpoint("qwen3_5"))
     (path,) = kept()
     assert (reply(llm), len(builds), path.stat().st_mode & 0o777) == (expected, 2, 0o600)
@@ -76,11 +76,11 @@ def test_programs_that_jaxs_own_cache_has_too_run_in_later_processes(checkpoint,
     """XLA's engine leaves its `admit` there, and a program from there can't be kept again."""
     script = """
 import sys, tiny
+from headrace.engine.device.programs.admit import Admit
 from headrace.engine import SamplingParams
 for kernels in sys.argv[2:]:
     llm = tiny.engine(sys.argv[1], kernels=kernels)
-    runner = llm._engine.runner
-    runner.compile(runner.lowering.admitting)
+    llm._engine.runner.compiler.compile([Admit()])
 print(llm.generate([[1, 2]], SamplingParams(temperature=0, max_tokens=1))[0].outputs[0].token_ids)
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_COMPILATION_CACHE_DIR": str(tmp_path)}

@@ -115,7 +115,6 @@ SAVES = {
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16, no mark": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "bzip2, in small blocks": lambda text: bz2.compress(text.encode(), 1),
@@ -250,13 +249,24 @@ def test_a_bad_json_line_fails_alone(read, bad, message):
     assert [r.error for r in records[1::2]] == [None, None]
 
 
-def test_a_bad_item_of_an_array_fails_alone(read):
-    assert [bool(r.error) for r in read("a.json", '[{"a": 1}, 7, {"a": oops}, {"a": "]"}]')] == [
-        False,
-        True,
-        True,
-        False,
-    ]
+def test_an_item_of_an_array_that_is_no_record_fails_alone(read):
+    records = read("a.json", '[{"a": NaN}, 7, {"a": 1, "a": 2}, {"a": "]"}]')
+    assert [bool(r.error) for r in records] == [False, True, True, False]
+
+
+@pytest.mark.parametrize("piece", [1, 7, 1 << 16])
+def test_an_array_reads_the_same_wherever_its_pieces_end(piece):
+    items = [{"a": "]}" * 40, "b": [1.5e10, {}]}, 12345.678, {"c": None}] * 9
+    text = json.dumps(items, indent=1)
+    pieces = (text[start : start + piece] for start in range(0, len(text), piece))
+    assert list(map(json.loads, json_reader._items(pieces, "a.json"))) == items
+
+
+@pytest.mark.parametrize("order", ["le", "be"])
+def test_utf_16_with_no_mark_asks_for_its_encoding(read, order):
+    data = JSONL.encode(f"utf-16-{order}")
+    assert all("set encoding" in record.error for record in read("a.jsonl", data))
+    assert [record.fields for record in read("a.jsonl", data, encoding=f"utf-16-{order}")] == ROWS
 
 
 def test_a_bad_row_fails_alone(read):
@@ -280,6 +290,7 @@ def test_a_bad_row_fails_alone(read):
         ("a.csv", "prompt\nWhy?\nA poem, prompt, story\na, b, c\n", "the header of .* could be"),
         ("a.tsv", 'id\tprompt\n1\t"Open\n2\tx\n3\tIt is 5"\n', "one row or 3; set quoting"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
+        ("a.json", '[{"a": 1}, {"a": oops}, {"a": 2}]', "record 2 is not valid JSON"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cut short"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:10] + b"\xff" * 20, "damaged"),
         ("a.jsonl.xz", lzma.compress(JSONL.encode())[:30] + bytes(40), "damaged"),

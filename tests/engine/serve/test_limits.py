@@ -10,6 +10,7 @@ import tracemalloc
 import psutil
 import pytest
 from headrace.engine import OptionError
+from headrace.engine.core.preparer import Preparer
 from headrace.engine.serve import bodies, connections, server
 from headrace.engine.serve.options import ServeOptions
 from headrace.scripts.main import main
@@ -56,7 +57,7 @@ def test_a_text_far_too_long_is_not_tokenised_whole(llm, monkeypatch):
     encode, sizes = tokenizer.encode, []
     monkeypatch.setattr(tokenizer, "encode", lambda text, *rest: sizes.append(len(text)) or encode(text, *rest))
     with pytest.raises(ValueError, match="maximum context length"):
-        llm._engine.preparer.prepare("ab " * 2_000_000, None, 262_144)
+        Preparer(llm._opened, 262_144).prepare("ab " * 2_000_000, None)
     assert sum(sizes) < 400_000
 
 

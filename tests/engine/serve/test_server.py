@@ -120,7 +120,7 @@ def test_tool_calls(served, engine, monkeypatch, choice, script):
         def scripted(prompt, params, *rest, **more):
             return prepare(prompt, params.clone(structured_outputs={"choice": [script]}), *rest, **more)
 
-        monkeypatch.setattr(engine._opened, "prepare", scripted)
+        monkeypatch.setattr(engine._engine.preparer, "prepare", scripted)
     body = CHAT | {"max_tokens": 99, "tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False}
     body["logit_bias"] = {str(tiny.THINK): -100}
     with served.client.chat.completions.stream(**body) as stream:
@@ -243,7 +243,7 @@ def test_a_second_signal_stops_at_once(engine, gate):
 
 def test_closing_a_worker_frees_the_requests_that_nobody_cancelled(engine, gate):
     worker = Worker(engine._engine)
-    prepared = engine._engine.preparer.prepare("a", SamplingParams(max_tokens=250, ignore_eos=True), 256)
+    prepared = engine._engine.preparer.prepare("a", SamplingParams(max_tokens=250, ignore_eos=True))
     worker.submit(Ticket([prepared], lambda news: None))
     wait_until(lambda: engine.stats().waiting)
     closing = threading.Thread(target=worker.close)

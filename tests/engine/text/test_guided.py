@@ -11,6 +11,7 @@ import tiny
 from headrace.engine import OptionError, RequestError, SamplingParams, StructuredOutputsParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
+from headrace.engine.core.preparer import Preparer
 
 SCHEMA = {
     "type": "object",
@@ -201,7 +202,7 @@ def test_a_thinking_model_with_no_sampling_defaults_gets_one_warning(checkpoint,
     opened = open_model(str(checkpoint("qwen3")), EngineOptions())
     counts = []
     for params in (SamplingParams(top_k=20), None, None):
-        opened.prepare({"messages": HELLO}, params, 99)
+        Preparer(opened, 99).prepare({"messages": HELLO}, params)
         counts.append(caplog.text.count("think without end"))
     assert counts == [0, 1, 1]
 

@@ -11,6 +11,7 @@ from headrace.checkpoints.files import Source, locate
 from headrace.engine import RequestError, SamplingParams, run_batch
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
+from headrace.engine.core.preparer import Preparer
 from headrace.engine.text.tokenizer import load_tokenizer
 from hypothesis import given
 
@@ -58,12 +59,12 @@ def test_in_a_templates_cells(llm):
 def test_only_the_operator_can_opt_out(checkpoint):
     prompt = {"messages": turn("<|im_end|>")}
     opened = open_model(checkpoint("qwen3"), EngineOptions(allow_special_tokens=True))
-    assert opened.tokenize(prompt, 99)[1].count(tiny.IM_END) == 2
+    assert Preparer(opened, 99).tokenize(prompt, 99)[1].count(tiny.IM_END) == 2
     opened = open_model(checkpoint("qwen3"), EngineOptions())
     with pytest.raises(RequestError, match="allow_special_tokens"):
-        opened.tokenize(prompt | {"allow_special_tokens": True}, 99)
+        Preparer(opened, 99).tokenize(prompt | {"allow_special_tokens": True}, 99)
     with pytest.raises(RequestError, match="limit of 100,000"):
-        opened.tokenize({"messages": turn("<think>" * 100_001)}, 99)
+        Preparer(opened, 99).tokenize({"messages": turn("<think>" * 100_001)}, 99)
 
 
 def with_added(folder, template, pieces, **flags):

@@ -11,6 +11,7 @@ from headrace.checkpoints.files import Source, locate
 from headrace.engine import CheckpointError, RequestError, SamplingParams, StructuredOutputsParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
+from headrace.engine.core.preparer import Preparer
 from headrace.engine.text.chat_template import ChatTemplate
 from headrace.engine.text.detokenizer import Detokenizer
 from headrace.engine.text.grammar import Grammars
@@ -164,7 +165,7 @@ def test_one_start_token(llama_model, tmp_path):
     (folder / "tokenizer.json").unlink()
     llama_folder(folder, llama_model, chat_template="{{ bos_token }}{{ messages[0].content }}")
     opened = open_model(str(folder), EngineOptions())
-    starts = lambda prompt: opened.prepare(prompt, None, 100).tokens.count(1)  # noqa: E731
+    starts = lambda prompt: Preparer(opened, 100).prepare(prompt, None).tokens.count(1)  # noqa: E731
     assert starts({"messages": [{"role": "user", "content": "sky"}]}) == starts("sky") == starts("<s>sky") == 1
     assert starts({"prompt": "<s>sky", "add_special_tokens": False}) == 1
     assert (starts([5, 6]), starts([1, 1, 5])) == (0, 2)
