@@ -29,7 +29,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
 
 
 def test_the_page_has_the_tables():
-    page = (Path(__file__).parents[2] / "docs" / "porting.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "porting.md").read_text()
     assert page == porting_page.with_tables(page)
 
 
