@@ -25,15 +25,12 @@ endef
 run: .venv/installed
 	@.venv/bin/headrace chat --prompt="$$PROMPT" --temperature=0 --max_tokens=256 $(FLAGS)
 
-# These compile programs that no other test shares.
-SLOW := tests/checkpoints/quantize/test_quantize.py tests/engine/device/test_parallel.py tests/scripts/test_bench.py \
-	tests/scripts/test_bench_card.py tests/test_docs.py
-
 test: .venv/installed
-	.venv/bin/pytest -q -n 2 --dist loadfile $(addprefix --ignore=,$(SLOW))
+	.venv/bin/pytest -q -n 2 --dist loadfile -m "not slow"
 
+# Broad sweeps, and tests that compile programs that no other shares.
 test-slow: .venv/installed
-	.venv/bin/pytest -q $(SLOW)
+	.venv/bin/pytest -q -n 2 --dist loadfile -m slow
 
 # mypy needs the five folders under their namespace.
 lint: .venv/installed
@@ -51,12 +48,12 @@ test-live: test-reference test-examples test-tools
 test-reference: .venv-live/installed
 	HEADRACE_TEST_OPTIMISED=1 .venv-live/bin/pytest -q tests/live/test_transformers.py
 	.venv-live/bin/pytest -q tests/live/test_round_trip.py
-	.venv-live/bin/pytest -q tests/engine/device/test_capacity.py tests/engine/core/test_engine.py -k 'capacity or nnx'
-	.venv-live/bin/pytest -q tests/engine/core/test_same_bits.py tests/engine/core/test_native_engine.py tests/model/test_native.py \
+	.venv-live/bin/pytest -q tests/engine/device/test_planner.py tests/engine/device/test_weights.py -k 'planner or nnx'
+	.venv-live/bin/pytest -q tests/engine/core/test_same_bits.py tests/engine/device/test_precision.py tests/model/kernels/test_native.py \
 		-k 'same_bits and int4 or no_dot or offsets'
 
 test-examples: .venv-live/installed
-	.venv-live/bin/pytest -q tests/live/test_examples.py tests/engine/text/test_text.py
+	.venv-live/bin/pytest -q tests/live/test_examples.py tests/engine/text/test_tokenizer.py
 
 # lm-eval, Ray, and 200 constrained replies.
 test-tools: .venv-live/installed

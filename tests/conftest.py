@@ -27,6 +27,16 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("oracle", "parity")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A sweep's first case is in `make test`, and the others are in `make test-slow`."""
+    begun = set()
+    for item in (item for item in items if item.get_closest_marker("sweep")):
+        if item.function in begun:
+            item.add_marker("slow")
+        begun.add(item.function)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _room_for_more_programs():
     """Compiled programs are mapped into memory, and XLA aborts at Linux's usual limit of 65,530 maps."""

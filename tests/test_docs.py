@@ -61,6 +61,7 @@ def workplace(tmp_path, monkeypatch):
     Path("question.txt").write_text("What is 2 + 2?")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, workplace, monkeypatch):
     names = {}

@@ -116,6 +116,7 @@ def set_quantization(folder, settings):
     tiny.write_json(folder / "config.json", config | {"quantization_config": settings})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "wanted"), [("mixtral", ".experts."), ("phi3", "_proj")])
 def test_a_4_bit_release_runs_and_is_saved_unchanged(tmp_path, family, wanted):
     folder = tiny.write(tmp_path / "gptq", family)
@@ -183,6 +184,7 @@ def test_fp8_scales_land_on_their_blocks(tmp_path, family, settings, arguments):
     assert_same(load_params(folder), load_params(plain))
 
 
+@pytest.mark.slow
 def test_fp8_runs_in_16_bits_or_goes_straight_to_int4(tmp_path):
     folder = tiny.write(tmp_path / "fp8", "qwen3_5_moe", mtp_num_hidden_layers=1)
     tiny.save(folder, {name: w.astype(jnp.bfloat16) for name, w in tiny.load(folder).items()})

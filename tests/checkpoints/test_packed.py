@@ -37,6 +37,7 @@ def test_every_format_has_a_fixture():
     assert len(FORMATS) == 8
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FORMATS)
 def test_it_unpacks_to_the_librarys_weights_and_generates_as_they_do(name, checkpoint):
     expected, (weights, packed) = (

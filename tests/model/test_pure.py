@@ -41,6 +41,7 @@ def test_the_gradient_equals_a_difference_of_the_oracle(hybrid, checkpoint):
         assert (ours * direction).sum() == pytest.approx((up - down) / 2e-6, rel=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
 def test_token_logprobs_and_their_gradient(checkpoint, family, monkeypatch):
     """Over several runs of queries and of logits, neither of which divides the length."""
@@ -69,6 +70,7 @@ def test_token_logprobs_of_an_unknown_id(hybrid):
     assert np.isnan(logprobs).tolist() == [[True, True], [False, False]]
 
 
+@pytest.mark.slow
 def test_a_gradient_at_real_lengths_fits_in_6_gb():
     """SmolLM2-135M's shape, and 8 sequences of 2,048 tokens. It is only compiled."""
     sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}

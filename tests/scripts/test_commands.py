@@ -235,6 +235,7 @@ def long_job(run, model, tmp_path):
     return [*arguments, f"--output={output}"], output, (tmp_path / "whole.jsonl").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_job_survives_signals_and_a_full_disk(run, long_job):
     arguments, output, expected = long_job
     rng, size = random.Random(0), lambda: output.stat().st_size if output.exists() else 0

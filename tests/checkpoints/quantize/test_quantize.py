@@ -16,6 +16,8 @@ from headrace.engine.quantize import calibration
 from headrace.scripts.main import main
 from oracle import Oracle
 
+pytestmark = pytest.mark.slow
+
 TUNED = ["--num_samples=64", "--steps=20"]
 
 

@@ -53,6 +53,7 @@ def test_a_row_gets_its_own_adapter_and_the_same_bits_as_alone(engine, base, tmp
         assert alone.outputs[0].logprobs == result.outputs[0].logprobs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -77,6 +78,7 @@ def test_other_engines(checkpoint, tmp_path, family, options):
     check_a_mixed_batch(tiny.engine(checkpoint(family), **LORA, **options), checkpoint(family), tmp_path)
 
 
+@pytest.mark.slow
 def test_on_int4_weights(checkpoint, tmp_path):
     base = checkpoint("llama")
     tensors = tiny.load(base)

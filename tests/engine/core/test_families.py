@@ -47,6 +47,7 @@ def test_the_pages_held_stop_growing_past_a_window(checkpoint):
     assert np.max(held, axis=0).tolist() == [16, 4]
 
 
+@pytest.mark.slow
 def test_longrope_keeps_one_set_of_frequencies(tmp_path):
     folder = tiny.write(tmp_path, "phi3", original_max_position_embeddings=32)
     parity.check(
@@ -59,6 +60,7 @@ def test_longrope_keeps_one_set_of_frequencies(tmp_path):
         np.testing.assert_allclose(model.forward(load_params(folder), tokens), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_experts_in_int4_and_a_swap_by_their_own_names(checkpoint, kernels):
     folder = checkpoint("granitemoe")
@@ -78,6 +80,7 @@ def test_a_router_that_is_not_finite_fails_the_request(tmp_path):
     assert tiny.engine(tmp_path).generate(tiny.prompts(5), parity.params())[0].outputs[0].finish_reason == "error"
 
 
+@pytest.mark.slow
 def test_drafts_change_nothing_beside_windows_and_experts(checkpoint):
     pair, rng = Pair(checkpoint("gemma4_moe"), max_num_seqs=2), np.random.default_rng(0)
     params = parity.params(90, temperature=1, seed=0)
@@ -85,6 +88,7 @@ def test_drafts_change_nothing_beside_windows_and_experts(checkpoint):
     assert 0 < accepted < drafted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "method"), [("qwen3_5_moe", "mtp"), ("gemma4", "draft_model")])
 def test_their_own_drafters(tmp_path, family, method):
     folder = tiny.write(tmp_path, family, **{"mtp_num_hidden_layers": 1} if method == "mtp" else {})
@@ -96,6 +100,7 @@ def test_their_own_drafters(tmp_path, family, method):
     assert llm.stats().accepted_tokens >= (3 if method == "mtp" else llm.stats().draft_tokens)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", tiny.NEWER)
 def test_forward_and_its_gradient(checkpoint, family):
     """Along one random direction in all of the weights at once, against a difference of the oracle."""
@@ -117,6 +122,7 @@ def test_forward_and_its_gradient(checkpoint, family):
     assert ours == pytest.approx((up - down) / 2e-7, rel=1e-3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["gemma4", "mixtral"])
 def test_pure_prefill_and_decode(checkpoint, family):
     params, tokens = load_params(checkpoint(family)), np.array(tiny.prompts(50, 50))

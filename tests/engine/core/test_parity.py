@@ -13,22 +13,26 @@ from headrace.model.backends.xla import Xla
 from oracle import Oracle, round_to_int4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 @pytest.mark.parametrize("family", ["qwen3_5", "llama", "gemma4", "mixtral"])
 def test_every_schedule(checkpoint, family, kernels):
     parity.check_every_schedule(checkpoint(family), Oracle(checkpoint(family)), kernels=kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", sorted(tiny.CONFIGS.keys() - {"qwen3_5", "llama", "gemma4", "mixtral"}))
 def test_family(checkpoint, family):
     parity.check(tiny.engine(checkpoint(family)), Oracle(checkpoint(family)), tiny.prompts(5, 120))
 
 
+@pytest.mark.slow
 def test_chunked_prefill_off(checkpoint):
     llm = tiny.engine(checkpoint("qwen3_5"), enable_chunked_prefill=False, max_model_len=128)
     parity.check(llm, Oracle(checkpoint("qwen3_5")), tiny.prompts(3, 5, 126), parity.params(2))
 
 
+@pytest.mark.slow
 def test_a_gpus_block_size_and_bites(checkpoint, monkeypatch):
     monkeypatch.setattr(hardware, "choose_backend", lambda *_: Xla(gpu=True))
     llm = tiny.engine(checkpoint("qwen3_5"), max_model_len=1024)
@@ -36,6 +40,7 @@ def test_a_gpus_block_size_and_bites(checkpoint, monkeypatch):
     parity.check(llm, Oracle(checkpoint("qwen3_5")), tiny.prompts(129, 130, 600, 60), parity.params(12))
 
 
+@pytest.mark.slow
 def test_long_recurrence_does_not_drift(checkpoint):
     llm = tiny.engine(checkpoint("qwen3_5"), max_model_len=2048, max_num_seqs=1)
     parity.check(llm, Oracle(checkpoint("qwen3_5")), tiny.prompts(3), parity.params(2000, temperature=1, seed=0))
@@ -45,6 +50,7 @@ def test_a_repeated_token(llm, checkpoint):
     parity.check(llm, Oracle(checkpoint("qwen3_5")), [[7] * 128])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_nan_in_unused_cache_changes_nothing(checkpoint, kernels):
     llm, prompts = tiny.engine(checkpoint("qwen3_5"), kernels=kernels), tiny.prompts(1, 5, 19)
@@ -54,6 +60,7 @@ def test_nan_in_unused_cache_changes_nothing(checkpoint, kernels):
     parity.check(llm, Oracle(checkpoint("qwen3_5")), prompts)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("quantization", "dtype"), [(None, "float32"), ("int4", "float32"), ("int4", "auto")])
 def test_nan_fails_its_request_alone(tmp_path, quantization, dtype):
     folder = tiny.write(tmp_path, "qwen3_5")
@@ -70,6 +77,7 @@ def test_nan_fails_its_request_alone(tmp_path, quantization, dtype):
     assert good.outputs[0].cumulative_logprob == pytest.approx(alone.cumulative_logprob, abs=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("family", "group_size", "kernels"), [("qwen3_5", None, "auto"), ("llama", 32, "auto"), ("llama", 32, "xla")]
 )
@@ -82,6 +90,7 @@ def test_int4_equals_the_rounded_dense_model(checkpoint, family, group_size, ker
     parity.check(llm, Oracle(checkpoint(family), tensors), tiny.prompts(5, 120))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_bfloat16_stays_near_the_reference_on_its_own_weights(checkpoint, kernels):
     tensors = tiny.load(checkpoint("qwen3_5"))
@@ -94,6 +103,7 @@ def test_bfloat16_stays_near_the_reference_on_its_own_weights(checkpoint, kernel
         assert parity.worst_gap(result, oracle) < 0.1  # bfloat16 has 8 bits, and logits reach 4
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_steps_per_call(llm, checkpoint, monkeypatch):
     for name in ("CPU_DEFAULTS", "GPU_DEFAULTS"):
         monkeypatch.setattr(hardware, name, dataclasses.replace(getattr(hardware, name), decode_steps=1))

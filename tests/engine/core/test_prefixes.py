@@ -7,6 +7,7 @@ from headrace.engine import SamplingParams
 from oracle import Oracle
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["qwen3_5", "llama"])
 def test_on_and_off_agree_under_eviction_and_preemption(checkpoint, family):
     probe = tiny.engine(checkpoint(family), max_num_seqs=1)._engine.layout

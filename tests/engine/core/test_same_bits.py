@@ -45,6 +45,7 @@ def bits(result):
     return result.prompt_logprobs, [(output.token_ids, output.logprobs) for output in result.outputs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -14,7 +14,7 @@ from headrace.engine.device.programs.prefill import Prefill
 from headrace.model.weights.params import size_in_bytes
 from oracle import Oracle, round_to_int4
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")]
 
 WIDER = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_value_head_dim": 16, "head_dim": 32}
 

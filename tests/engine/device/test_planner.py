@@ -172,6 +172,7 @@ def backend_for(kernels, config, form):
     return hardware.choose_backend(options, jax.devices()[:1], config, form)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_no_bucket_copies_a_pool(dtype, kernels):
@@ -189,6 +190,7 @@ def test_no_bucket_copies_a_pool(dtype, kernels):
         assert memory.temp_size_in_bytes < min(map(size_in_bytes, jax.tree.leaves(state.cache.layers))), shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_no_step_with_drafts_copies_a_pool(kernels):
     """With a draft model, as it has every kind of pool twice."""
@@ -215,6 +217,7 @@ def test_no_step_with_drafts_copies_a_pool(kernels):
         assert memory.temp_size_in_bytes < smallest, shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [BF16, WeightFormat(jnp.float32, int4=True)], ids=["bfloat16", "int4"])
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_no_step_holds_a_widened_copy_of_the_weights(form, kernels):

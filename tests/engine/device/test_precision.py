@@ -58,6 +58,7 @@ def logprobs(llm):
     return llm.generate(PROMPTS, parity.params())[0].outputs[0].logprobs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [INT4, {"dtype": "bfloat16", "tensor_parallel_size": 2}], ids=str)
 def test_a_step_has_no_dot_and_xla_never_touches_the_cache(folder, options):
     if options.get("tensor_parallel_size", 1) > jax.device_count():
@@ -98,6 +99,7 @@ def test_auto_keeps_a_float32_checkpoint_whole(checkpoint):
     assert_same_tree(tiny.engine(checkpoint("qwen3_5"), dtype="auto").params, load_params(checkpoint("qwen3_5")))
 
 
+@pytest.mark.slow
 def test_the_first_swap_that_needs_float32_widens_the_weights_for_good(folder):
     llm = tiny.engine(folder, dtype="auto")
     logprobs(llm)
@@ -119,6 +121,7 @@ def test_the_room_to_widen_is_planned(folder, monkeypatch):
     assert refusals[0] == refusals[1]
 
 
+@pytest.mark.slow
 def test_the_8_bit_head_is_a_derived_copy(folder, tmp_path):
     llm, plain = tiny.engine(folder, **INT4), tiny.engine(folder, **INT4, int8_head=False)
     before = logprobs(llm)
@@ -200,6 +203,7 @@ def test_a_job_of_release_0_1_0_resumes_with_nothing_rounded_to_8_bits(folder, t
         run(tiny.engine(folder, **INT4, int8_head=False))
 
 
+@pytest.mark.slow
 def test_a_job_that_began_on_other_kernels_goes_on_unrounded(folder, tmp_path):
     source, output, params = tmp_path / "in.jsonl", tmp_path / "out.jsonl", parity.params(3)
     source.write_text('{"prompt": "one"}\n')
@@ -211,6 +215,7 @@ def test_a_job_that_began_on_other_kernels_goes_on_unrounded(folder, tmp_path):
     assert second == pytest.approx(first, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "token_bytes"), [(4096, 512), (3000, 256)])
 def test_weights_too_large_for_float32_keep_their_whole_context(folder, monkeypatch, tokens, token_bytes):
     """The cache has room for so many tokens in float32."""
@@ -226,6 +231,7 @@ def test_weights_too_large_for_float32_keep_their_whole_context(folder, monkeypa
     assert parity.worst_gap(result, Oracle(folder, rounded)) < (parity.TOLERANCE if token_bytes == 512 else 0.1)
 
 
+@pytest.mark.slow
 def test_a_swap_to_fractional_zero_points(folder):
     params = load_params(folder, quantization="int4")
     params = jax.tree.map_with_path(lambda path, a: a + 0.25 if path[-1].name == "zeros" else a, params)
@@ -235,6 +241,7 @@ def test_a_swap_to_fractional_zero_points(folder):
     parity.check(llm, lambda tokens: jax.nn.log_softmax(forward(params, np.array(tokens))), PROMPTS)
 
 
+@pytest.mark.slow
 def test_two_engines_share_the_helpers_which_then_sleep(folder):
     engines = [tiny.engine(folder, dtype="auto", num_threads=threads) for threads in (2, 5)]
     expected = logprobs(engines[0])
@@ -252,6 +259,7 @@ def run_script(script, *arguments):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_process_ends_cleanly_with_a_call_in_flight():
     run_script("""
 import jax, jax.numpy as jnp

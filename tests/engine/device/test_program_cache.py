@@ -54,10 +54,12 @@ def test_a_cache_that_cant_be_written_costs_only_time(start, checkpoint, folder)
     assert start(checkpoint("qwen3_5")) == 2
 
 
+@pytest.mark.slow
 def test_the_same_shapes_with_another_constant_are_another_program(start, tmp_path):
     assert [start(tiny.write(tmp_path / str(n), "llama", rope_theta=n)) for n in (100.0, 101.0)] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_program_that_may_run_the_users_function_is_not_kept(start, checkpoint, folder):
     llm = tiny.engine(checkpoint("llama"), kernels="xla")
     llm.generate("a", parity.params(3), steering=Steering(lambda x, layer, data: x))
@@ -69,6 +71,7 @@ def test_only_the_programs_of_a_card_are_worth_keeping():
     assert [backend.slow_to_lower for backend in (Pallas(kernels=()), interpreted, Xla())] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_mesh(start, checkpoint):
     if jax.device_count() < 2:
         pytest.skip("it needs two devices")

@@ -128,6 +128,7 @@ def test_a_draw_among_the_candidates_is_the_draw_among_all(llm, settings):
     assert [results[1].outputs[0].token_ids] == tokens_of(llm, max_tokens=40, seed=3, **settings)
 
 
+@pytest.mark.slow
 def test_a_fixed_number_of_turns_gives_what_a_loop_that_data_decides_gives(llm, checkpoint, monkeypatch):
     """As on a GPU. Rows end at different steps of a call, by length and by a stop, and one needs the bisection."""
     backend = dataclasses.replace(llm._engine.backend, loops="fixed")

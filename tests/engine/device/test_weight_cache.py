@@ -72,6 +72,7 @@ def test_a_second_start_maps_its_weights_and_traces_nothing(checkpoint, kept, bu
     np.testing.assert_equal(np.asarray(jax.jit(lambda x: x + 1, donate_argnums=0)(llm.params.norm)), norm + 1)
 
 
+@pytest.mark.slow
 def test_programs_that_jaxs_own_cache_has_too_run_in_later_processes(checkpoint, tmp_path):
     """XLA's engine leaves its `admit` there, and a program from there can't be kept again."""
     script = """

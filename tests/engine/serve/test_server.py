@@ -269,6 +269,7 @@ def test_when_the_engine_dies_every_request_hears_of_it(engine, gate, monkeypatc
         assert served.server.failed
 
 
+@pytest.mark.slow
 def test_a_soak_beyond_saturation(served, engine):
     """Twice as many clients as the server has room for, with no pause."""
 

@@ -35,6 +35,7 @@ INT4 = WeightFormat(jnp.bfloat16, int4=True)
 EVERYTHING = tuple(cards.KERNELS)
 
 
+@pytest.mark.slow
 def test_the_first_use_checks_pass(pallas):
     checks = cards.checks(
         pallas, SMALL if pallas.card.interpret else parse_config(qwen.CONFIGS["Qwen3.5-35B-A3B"]), INT4
@@ -80,6 +81,7 @@ def test_the_checks_run_every_tiling_of_a_model(monkeypatch):
     assert len(checked) == 5 * 6 + 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["attention", "delta_step", "delta_scan"])
 def test_the_checks_reach_the_end_of_a_large_pool(kernel, monkeypatch):
     seen = []
@@ -134,6 +136,7 @@ def test_checks_with_large_pools_do_not_crowd_the_card():
     assert ({check.kernel for check in pooled}, few) == ({"attention", "delta_step", "delta_scan"}, 2)
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_cost_one_warning_and_those_kernels_alone(pallas, monkeypatch, caplog, tmp_path):
     planted = {"add_norm": faults.right, "delta_step": faults.aborts, "delta_scan": faults.hangs}
     for name, example in planted.items():

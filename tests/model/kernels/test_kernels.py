@@ -94,6 +94,7 @@ def test_reductions(any_size, size):
     assert 0 <= tokens.min() <= tokens.max() < size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "inputs", "widths"), [(1, 41, (3, 3)), (37, 128, (1100, 64, 512))])
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_low_rank(any_size, rows, inputs, widths, dtype):
@@ -343,6 +344,7 @@ def test_attention_with_mma(with_mma):
     test_attention(with_mma, 2, 1, 128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prompts", "window", "shares_kv"), [(True, 20, False), (False, 150, False), (False, 70, True)]
 )
@@ -395,6 +397,7 @@ def check_experts(backend, rows, hidden, width, group, activation="silu", normal
     assert relative_error(got, expected) < (1e-5 if backend.activation_dtype(x.dtype) == jnp.float32 else 2 * BFLOAT16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [(8, 576, 64, 64), (8, 192, 64, None, "gelu", False), (110, 64, 64, None), (20, 64, 64, 32, "gelu")],
@@ -404,11 +407,13 @@ def test_experts(backend, case):
     check_experts(backend, *case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [None, 32])
 def test_experts_with_mma(with_mma, group):
     check_experts(with_mma, 8, 384, 64, group)
 
 
+@pytest.mark.slow
 def test_experts_that_fill_no_whole_panels(any_size):
     check_experts(any_size, 9, 96, 160, 32)
 
@@ -463,6 +468,7 @@ def test_a_decode_step_of_deltanet_with_a_block_for_each_key_head(pallas):
     test_deltanet(tuned(pallas, most_spread_delta_rows=0), "decode", 2, 4, 64, 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lazy", [0, 3])
 def test_runs_and_records(backend, lazy, tmp_path, monkeypatch):
     """Steps of one token and of several, with some taken back, against the oracle's one pass over what is kept."""
@@ -530,6 +536,7 @@ def test_deltanet_of_odd_sizes(any_size):
     test_deltanet(any_size, "prompts", 2, 6, 19, 37)
 
 
+@pytest.mark.slow
 def test_deltanet_with_mma(with_mma):
     test_deltanet(with_mma, "prompts", 1, 1, 64, 64)
 
@@ -557,6 +564,7 @@ def test_delta_chunk(case):
         assert relative_error(mine, expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_an_engine_generates_through_the_kernels(pallas, tmp_path, monkeypatch):
     folder = tiny.write(tmp_path, "qwen3_5", **tiny.WIDE_HEADS)
     tensors = {name: w.astype(jnp.bfloat16).astype(np.float32) for name, w in tiny.load(folder).items()}
@@ -571,6 +579,7 @@ def test_an_engine_generates_through_the_kernels(pallas, tmp_path, monkeypatch):
     assert parity.worst_gap(result, Oracle(folder, tensors)) < 0.1  # as for dense bfloat16
 
 
+@pytest.mark.slow
 def test_an_adapter_reaches_the_gates_inside_the_delta_kernel(pallas, tmp_path, monkeypatch):
     sizes = tiny.WIDE_HEADS | {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
     folder = tiny.write(tmp_path / "model", "qwen3_5", **sizes)

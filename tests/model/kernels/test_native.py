@@ -143,6 +143,7 @@ def test_the_bounds_check_sees_one_element_too_many(fastest):
         assert ffi.strayed() == bool(shift)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [each for each in isa.instruction_sets() if not isa.can_run(each)], ids=str)
 def test_every_kernel_compiles_for_the_other_processors(target, monkeypatch):
     signatures = {}
@@ -229,6 +230,7 @@ def test_a_pass_is_remembered_for_one_instruction_set(tmp_path, monkeypatch):
         choose(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_check_catches_a_wrong_kernel(fastest, monkeypatch):
     right = Native.logsumexp
     monkeypatch.setattr(Native, "logsumexp", lambda self, x: right(self, x) + 0.01)

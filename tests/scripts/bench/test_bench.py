@@ -9,6 +9,8 @@ from headrace.scripts.bench.card import goals
 from headrace.scripts.bench.traffic import Load, Visit
 from headrace.scripts.main import main
 
+pytestmark = pytest.mark.slow
+
 NO_DRAFTS = {"method": "ngram", "num_speculative_tokens_per_batch_size": [[1, 4, 0]]}
 SMALL = ["--input_len=14", "--output_len=5"]
 

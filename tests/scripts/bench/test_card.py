@@ -19,6 +19,8 @@ from headrace.scripts.bench.card import choices, journal, loads, trials
 from headrace.scripts.bench.card.stages import Survey
 from headrace.scripts.main import main
 
+pytestmark = pytest.mark.slow
+
 
 def events(folder, kind="end"):
     listed = map(json.loads, (folder / "events.jsonl").read_text().splitlines())

@@ -62,6 +62,7 @@ def counted(llm, prompts, params):
     return results, after.draft_tokens - before.draft_tokens, after.accepted_tokens - before.accepted_tokens
 
 
+@pytest.mark.slow
 def test_lookup_in_an_engine_finds_a_shared_prefix(checkpoint):
     llm = tiny.engine(checkpoint("llama"), speculative_config={"method": "ngram", **PINNED}, kernels="xla")
     params, prompt = parity.params(9, allowed_token_ids=[7]), [7] * 9 + tiny.prompts(30)[0] + [7] * 9
@@ -71,6 +72,7 @@ def test_lookup_in_an_engine_finds_a_shared_prefix(checkpoint):
     assert parity.worst_gap(result, Oracle(checkpoint("llama"))) < parity.TOLERANCE
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, family, monkeypatch):
     """So its cache is right after pauses of any length, and it draws with the model's own noise."""
@@ -120,6 +122,7 @@ def runs_of(picks, result):
 SOME_RIGHT = parity.params(40, temperature=2, seed=0)  # the noise decides, and a drafter shares it
 
 
+@pytest.mark.slow
 def test_a_recurrent_draft_model_takes_rejected_drafts_back(checkpoint, picks):
     """Its vocabulary is padded differently too."""
     draft = tiny.write(checkpoint("llama").parent / "narrow", "qwen3_5", vocab_size=288)
@@ -136,6 +139,7 @@ def with_head(tmp_path_factory):
     return tiny.write(tmp_path_factory.mktemp("mtp"), "qwen3_5", mtp_num_hidden_layers=1, tie_word_embeddings=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "keys"),
     [({}, {}), ({"kernels": "xla", "quantization": "int4", "group_size": 32}, {"draft_vocab_size": 192})],
@@ -162,6 +166,7 @@ def test_the_draft_head_against_the_oracle(with_head, picks, options, keys, monk
         np.testing.assert_allclose(logits, expected, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_a_4_bit_checkpoint_with_a_16_bit_head_through_a_swap_and_a_sleep(with_head, tmp_path):
     tiny.engine(with_head, quantization="int4").save(tmp_path / "int4")
     llm = tiny.engine(tmp_path / "int4", speculative_config={"method": "qwen3_5_mtp", **PINNED})
@@ -179,6 +184,7 @@ def test_a_4_bit_checkpoint_with_a_16_bit_head_through_a_swap_and_a_sleep(with_h
     tiny.engine(tmp_path / "again", speculative_config={"method": "mtp"})
 
 
+@pytest.mark.slow
 def test_a_draft_model_with_its_own_settings(checkpoint):
     folder = checkpoint("llama")
     keys = {"model": folder, "quantization": "int4", "max_model_len": 30, "draft_sample_method": "greedy"}
@@ -214,6 +220,7 @@ def test_the_tuner_tries_drafting_and_keeps_to_its_ceiling(checkpoint, monkeypat
     assert stats.accepted_tokens == stats.draft_tokens == sum(stats.accepted_tokens_per_position) >= stats.drafts > 0
 
 
+@pytest.mark.slow
 def test_the_server_a_job_and_a_command(checkpoint, tmp_path, capsys):
     folder, settings = checkpoint("llama"), {"temperature": 0.8, "seed": 3, "max_tokens": 9}
     config = {"model": str(folder), **PINNED}

@@ -219,6 +219,7 @@ class Lazy(Native):
         return 5 if rows > 2 else 2
 
 
+@pytest.mark.slow
 def test_putting_the_write_off_changes_no_bit(checkpoint, monkeypatch):
     choose = hardware.choose_backend
 
@@ -268,6 +269,7 @@ def test_streaming(pair):
     assert [entry for piece in pieces for entry in piece.logprobs] == expected.outputs[0].logprobs
 
 
+@pytest.mark.slow
 def test_a_probed_row_joins_one_with_drafts_in_flight(pair):
     prompts, params = tiny.prompts(10, 20), parity.params(30)
     probe = {"hidden_states": [0], "steering": Steering(lambda x, layer, data: x + data, np.ones(64))}
