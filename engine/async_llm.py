@@ -7,12 +7,11 @@ import os
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ..model.base.errors import HeadraceError, OptionError, RequestError, brief
-from .common.inputs import EngineArgs
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Stats
-from .common.porting import no_attribute
+from .common.porting import LikeVllm
 from .common.request_options import PoolingParams, SamplingParams
 from .common.steering import Steering
 from .core import calls, embedding
@@ -26,15 +25,11 @@ from .text.interface import TokenizerInterface
 _CLOSED = "this AsyncLLM is closed; make a new one"
 
 
-class AsyncLLM:
+class AsyncLLM(LikeVllm):
     """It takes the arguments of `LLM`, and steps the engine on a thread of its own. Any event loop may use it."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._start(LLM(model, **options), owns=True)
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**vars(engine_args))
 
     @classmethod
     def from_llm(cls, llm: LLM) -> Self:
@@ -52,11 +47,6 @@ class AsyncLLM:
         self._worker = Worker(self._engine, recovers=True)
         self._channels: dict[str, Channel] = {}  # by request id
         self._stop = weakref.finalize(self, self._worker.stop)  # its thread would keep the engine for good
-
-    if not TYPE_CHECKING:  # where it would hide misspelt names
-
-        def __getattr__(self, name: str) -> None:
-            raise no_attribute(self, name)
 
     def __repr__(self) -> str:
         return f"Async{self._llm!r}"

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,9 +13,8 @@ from ..checkpoints.saving import Format
 from ..model.base.errors import RequestError, brief
 from ..model.weights.params import Params
 from .common.engine_options import EngineOptions
-from .common.inputs import EngineArgs
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Score, Stats
-from .common.porting import no_attribute
+from .common.porting import LikeVllm
 from .common.progress import Progress, show_logs
 from .common.request_options import PoolingParams, SamplingParams
 from .common.steering import Steering
@@ -23,16 +22,17 @@ from .core import calls, embedding, scoring
 from .core.calls import Lora, LoraArgument
 from .core.engine import Engine
 from .core.opened import open_model
-from .core.preparer import Prepared
+from .core.preparer import Extras, Prepared
 from .core.prompts import Prompt, as_list
 from .core.scoring import Continuation
+from .device import catalog
 from .text.interface import TokenizerInterface, is_many_conversations
 
 Conversation = Sequence[Mapping[str, Any]]
 ParamsArgument = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class LLM(LikeVllm):
     """A model on a device, with its cache and scheduler.
 
     `model` is a Hub name or a folder. docs/options.md lists the options, such as `dtype`, `quantization`,
@@ -57,15 +57,6 @@ class LLM:
         self._tokenizer = TokenizerInterface(
             self._opened.tokenizer, self._opened.options.tokenizer or self._opened.name, self.max_model_len
         )
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**vars(engine_args))
-
-    if not TYPE_CHECKING:  # where it would hide misspelt names
-
-        def __getattr__(self, name: str) -> None:
-            raise no_attribute(self, name)
 
     def __repr__(self) -> str:
         engine = self._engine
@@ -219,9 +210,7 @@ class LLM:
     ) -> None:
         """Queues a request, whose outputs `step` returns."""
         adapter = self._opened.adapters.find(lora_request)
-        prepared = self._engine.preparer.prepare(
-            prompt, sampling_params, hidden_states=hidden_states, steering=steering, adapter=adapter
-        )
+        prepared = self._engine.preparer.prepare(prompt, sampling_params, Extras(hidden_states, steering, adapter))
         with self._engine.lock:
             if not isinstance(request_id, str) or request_id in self._added:
                 raise RequestError(
@@ -243,10 +232,10 @@ class LLM:
 
     def warmup(self) -> None:
         """Compiles every program now, so that no request waits for one."""
-        self._engine.compile_all()
+        self._engine.loop.compile(catalog.every_program(self._engine.layout))
 
     def reset_prefix_cache(self) -> None:
-        self._engine.reset_prefix_cache()
+        self._engine.loop.forget_prefixes()
 
     def update_weights(self, tree: object, *, partial: bool = False) -> None:
         """Copies in new weights: a `Params`, an `nnx.State`, or a mapping or pairs by Hugging Face's names.
@@ -288,7 +277,7 @@ class LLM:
         self._engine.save(folder, overwrite, format, text_only)
 
     def stats(self) -> Stats:
-        return self._engine.stats()
+        return self._engine.loop.stats()
 
     def get_tokenizer(self) -> TokenizerInterface:
         return self._tokenizer

@@ -149,14 +149,14 @@ class Batch(struct.PyTreeNode):
 def make_cache(
     config: ModelConfig,
     dtype: DTypeLike,
+    records: int = 0,
+    window_pages: int | None = None,
     *,
     pages: int,
     slots: int,
     block_size: int,
     max_len: int,
     on_cpu: bool,
-    records: int = 0,
-    window_pages: int | None = None,
     allocate: Callable[[tuple[int, ...], DTypeLike], jax.Array] = jnp.zeros,
 ) -> PagedCache:
     """With `window_pages`, sliding layers have so many pages, and a table of their own.

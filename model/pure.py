@@ -33,15 +33,9 @@ def make_cache(params: Params, batch_size: int, max_len: int) -> Cache:
     if batch_size < 1:
         raise RequestError(f"batch_size must be at least 1, not {batch_size}")
     backend = for_default_device()
-    pools = paged.make_cache(
-        params.config,
-        params.dtype,
-        pages=batch_size * -(-max_len // backend.block_size),
-        slots=batch_size,
-        block_size=backend.block_size,
-        max_len=max_len,
-        on_cpu=not backend.gpu,
-    )
+    pages = batch_size * -(-max_len // backend.block_size)
+    sizes = {"pages": pages, "slots": batch_size, "block_size": backend.block_size, "max_len": max_len}
+    pools = paged.make_cache(params.config, params.dtype, **sizes, on_cpu=not backend.gpu, allocate=backend.allocate)
     return Cache(pools, jnp.zeros(batch_size, jnp.int32), max_len)
 
 

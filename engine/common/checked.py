@@ -26,6 +26,10 @@ Float = Annotated[float, BeforeValidator(_number)]
 TokenId = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 
 
+def as_list(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
 def suggest(word: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.8) -> str:
     """Only for a slip of the keys. A name that is merely alike has another meaning."""
     matches = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)

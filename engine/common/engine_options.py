@@ -12,7 +12,7 @@ import pydantic
 from pydantic import Field, field_validator, model_validator
 
 from . import vllm_arguments
-from .checked import Float, Int, Options
+from .checked import Float, Int, Options, as_list
 from .porting import Table
 from .request_options import GENERATION_KEYS, MAX_LOGPROBS, LogprobsMode, SamplingParams, generation_settings
 from .speculative_config import SpeculativeConfig
@@ -221,10 +221,7 @@ class EngineOptions(Options):
             modules[name] = path
         return modules
 
-    @field_validator("keep_dense", "disabled_kernels", mode="before")
-    @classmethod
-    def _as_list(cls, value: object) -> object:
-        return [] if value is None else [value] if isinstance(value, str) else value
+    _as_list = field_validator("keep_dense", "disabled_kernels", mode="before")(as_list)
 
     @field_validator("tokenizer", "tuning", "download_dir", "chat_template", mode="before")
     @classmethod

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sized
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from ...model.base.errors import brief
 
@@ -76,10 +76,19 @@ def asks_for_nothing(value: Any, neutral: tuple[object, ...] = ()) -> bool:
     )
 
 
-def no_attribute(owner: object, name: str) -> AttributeError:
-    """Scripts wrap a swap of weights in a bare `except`, and would go on with the old ones. So it is logged too."""
-    message = f"{type(owner).__name__!r} object has no attribute {name!r}"
-    if name in _INTERNALS:
-        message += ". To load new weights, call update_weights(model.named_parameters()); none have been loaded"
-        log.error("%s", message)
-    return AttributeError(message, name=name, obj=owner)
+class LikeVllm:
+    """What `LLM` and `AsyncLLM` have for scripts that were written for vLLM's engines."""
+
+    @classmethod
+    def from_engine_args(cls, engine_args: object) -> Self:
+        return cls(**vars(engine_args))
+
+    if not TYPE_CHECKING:  # where it would hide misspelt names
+
+        def __getattr__(self, name: str) -> None:
+            """Scripts wrap a swap of weights in a bare `except`, and would go on with the old ones. So it is logged."""
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            if name in _INTERNALS:
+                message += ". To load new weights, call update_weights(model.named_parameters()); none have been loaded"
+                log.error("%s", message)
+            raise AttributeError(message, name=name, obj=self)

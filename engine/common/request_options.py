@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_v
 
 from ...checkpoints.pooling import PoolingType
 from . import vllm_arguments
-from .checked import Float, Int, Options, TokenId
+from .checked import Float, Int, Options, TokenId, as_list
 from .outputs import RequestOutputKind
 from .porting import Table
 
@@ -140,10 +140,7 @@ class SamplingParams(Options):
     def _true_is_one(cls, value: object) -> object:
         return int(value) if isinstance(value, bool) else value
 
-    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
-    @classmethod
-    def _as_list(cls, value: object) -> object:
-        return [] if value is None else [value] if isinstance(value, str) else value
+    _as_list = field_validator("stop", "stop_token_ids", "bad_words", mode="before")(as_list)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

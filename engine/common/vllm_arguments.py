@@ -1,7 +1,4 @@
-"""The fate of each argument of vLLM 0.6 to 0.36 that headrace doesn't have under the same name.
-
-`python -m headrace.scripts.porting_page` writes these tables into docs/porting.md.
-"""
+"""The fate of each argument of vLLM 0.6 to 0.36 that headrace doesn't have under the same name."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -13,7 +13,7 @@ from ..common.request_options import PoolingParams, SamplingParams
 from ..common.steering import Steering
 from . import embedding
 from .engine import Engine
-from .preparer import Prepared
+from .preparer import Extras, Prepared
 from .prompts import Prompt, as_list
 
 Lora: TypeAlias = LoRARequest | str | None  # text is a name among `lora_modules`
@@ -37,7 +37,7 @@ def for_generating(
     def prepare(prompt: Prompt, own: SamplingParams | None, adapter: Adapter | None, changes: Keywords) -> Prepared:
         own = engine.opened.default_params if own is None else own
         own = own.clone(**changes) if changes and isinstance(own, SamplingParams) else own
-        return engine.preparer.prepare(prompt, own, hidden_states=hidden_states, steering=steering, adapter=adapter)
+        return engine.preparer.prepare(prompt, own, Extras(hidden_states, steering, adapter))
 
     return _for_each(engine, prompts, params, "SamplingParams", lora, ported, prepare)
 
@@ -70,7 +70,7 @@ def _for_each(
     refuse_all(refusals + unknown(changes, _OWN))
     changes = {name: value for name, value in changes.items() if value is not None}
     special = changes.pop("add_special_tokens", None)
-    engine.check_available()
+    engine.loop.check_available()
     listed = as_list(prompts)
     loras: Sequence[Lora] = _one_each(lora, listed, "LoRA requests")  # type: ignore[arg-type]
     each = zip(listed, _one_each(params, listed, kind), loras, strict=True)

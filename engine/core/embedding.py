@@ -11,7 +11,7 @@ from ...checkpoints.pooling import Embedder, Pooling
 from ...model.base.errors import ContextLengthError, HeadraceError, RequestError, brief
 from ..common.outputs import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
 from ..common.request_options import PoolingParams, SamplingParams
-from .preparer import Prepared, Preparer, truncation
+from .preparer import Extras, Prepared, Preparer, truncation
 from .prompts import Prompt, Truncation
 
 
@@ -42,7 +42,7 @@ def prepare(preparer: Preparer, prompt: Prompt, params: PoolingParams | None, ad
         raise RequestError("prompt_name puts a prompt before a text, so give a text")
     read_only = SamplingParams(max_tokens=0, detokenize=False, truncate_prompt_tokens=params.truncate_prompt_tokens)
     try:
-        prepared = preparer.prepare(prompt, read_only, adapter=adapter, pooling=pooling, max_model_len=max_len)
+        prepared = preparer.prepare(prompt, read_only, Extras(adapter=adapter, pooling=pooling, max_model_len=max_len))
     except ContextLengthError:
         raise ContextLengthError("the text is longer; cut it with truncate_prompt_tokens=-1", max_len) from None
     if pooling.type != "last" and pooling.skipped >= len(prepared.tokens):

@@ -22,8 +22,7 @@ from ...checkpoints.tensors import Tensors
 from ...model.base.errors import CheckpointError, OptionError, brief
 from ...model.weights.params import Params
 from ..common.interrupts import interruptible, uninterrupted
-from ..common.outputs import Stats
-from ..device import cache_folder, catalog, compile_cache, hardware
+from ..device import cache_folder, hardware
 from ..device.forks import refuse_in_forked_child
 from ..device.hardware import out_of_memory_explained
 from ..device.layout import Layout
@@ -51,7 +50,7 @@ class Engine:
         with interruptible(), Mesh.scope():
             hardware.open_device(options.gpu_memory_utilization)
             cache_folder.trim()
-            compile_cache.enable()
+            cache_folder.keep_programs()
             devices = Mesh.choose(options.tensor_parallel_size, mesh, mesh_axis)
             setup = plan(opened.checkpoint, options, devices, opened.draft_checkpoint)
             log.info("%s", setup)
@@ -80,44 +79,14 @@ class Engine:
     def lock(self) -> "threading.RLock":
         return self.loop.lock
 
-    # Requests
-
     def inbox(self) -> Inbox[Any]:
         return Inbox(self.loop)
 
-    def check_available(self) -> None:
-        self.loop.check_available()
-
-    def reset_prefix_cache(self) -> None:
-        self.loop.forget_prefixes()
-
-    # Measurements
-
-    def now(self) -> float:
-        """A clock that stands still while programs compile."""
-        return self.loop.now()
-
-    def stats(self) -> Stats:
-        return self.loop.stats()
-
-    @property
-    def generated_tokens(self) -> int:
-        return self.loop.generated_tokens
-
     def speedometer(self) -> Callable[[], float]:
         """A function that gives the tokens generated each second since now."""
-        start = self.now()
-        before = self.generated_tokens
-        return lambda: (self.generated_tokens - before) / (self.now() - start)
-
-    def live_cache_bytes(self) -> int:
-        """The keys, values and recurrent state of the running sequences."""
-        return self.layout.cache_bytes(self.loop.context_lengths())
-
-    @property
-    def most_drafts(self) -> int:
-        """For one request."""
-        return self.layout.most_drafts.get(1, 0)
+        start = self.loop.now()
+        before = self.loop.generated_tokens
+        return lambda: (self.loop.generated_tokens - before) / (self.loop.now() - start)
 
     @contextlib.contextmanager
     def draft_length(self, length: int) -> Iterator[None]:
@@ -129,11 +98,6 @@ class Engine:
             yield
         finally:
             speculator.fixed = None
-
-    # Programs
-
-    def compile_all(self) -> None:
-        self.loop.compile(catalog.every_program(self.layout))
 
     def stop_compiling_ahead(self) -> None:
         """For a benchmark, whose times it would disturb."""
@@ -153,22 +117,13 @@ class Engine:
     def save(self, folder: str | os.PathLike[str], overwrite: bool, format: saving.Format, text_only: bool) -> None:
         with self.lock:
             held = self.weights.held()
-        opened = self.opened
+        origin = self.opened.checkpoint, self.opened.tokenizer_source
         spare = [] if text_only else self._spare_tensors()
         tensors = itertools.chain(held.tensors(), spare)
-        template = opened.tokenizer.chat_template
+        template = self.opened.tokenizer.chat_template
         own_template = template.source(with_tools=False) if template.replaced else None
         with Mesh.scope():
-            saving.save(
-                tensors,
-                self.config,
-                opened.checkpoint,
-                opened.tokenizer_source,
-                folder,
-                overwrite,
-                format,
-                own_template,
-            )
+            saving.save(tensors, self.config, *origin, folder, overwrite, format, own_template)
         if spare:
             self._last_save = Tensors(open_checkpoint(os.path.abspath(os.path.expanduser(folder))))
 
@@ -198,21 +153,18 @@ class Engine:
                 found = fingerprint(source, weights)
                 if self.tensors is None or source.has(MANIFEST) or self.tensors.identity():
                     self._fingerprints[key] = found
-        return self._fingerprints.get(key) or f"{fingerprint(source)} with {self._weights_digest()}"
+        with self.lock:
+            return self._fingerprints.get(key) or f"{fingerprint(source)} with {self.weights.digest()}"
 
     def facts(self) -> dict[str, str]:
         """What decides results, and shows neither in the options nor in the model's files."""
         with self.lock:
-            self.check_available()
+            self.loop.check_available()
             return {
                 "dtype": np.dtype(self.weights.form.dtype).name,
                 "cache_dtype": np.dtype(self.backend.cache_dtype(self.weights.form.dtype)).name,
-                "weights": f"update_weights {self._weights_digest()}" if self.weights.swaps else "the model's files",
+                "weights": f"update_weights {self.weights.digest()}" if self.weights.swaps else "the model's files",
             }
-
-    def _weights_digest(self) -> str:
-        with self.lock:
-            return self.weights.digest()
 
     def update_weights(self, tree: object, partial: bool = False) -> None:
         with self.lock, interruptible(), out_of_memory_explained(), Mesh.scope():

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import itertools
 import logging
 import random
@@ -15,7 +14,6 @@ import jax
 import numpy as np
 
 from ...model.decoder import Probe
-from ...model.weights.adapters import NO_ADAPTER
 from ...sched import Plan, Row, Scheduler
 from ..common.interrupts import interruptible, uninterrupted
 from ..common.outputs import Stats
@@ -139,27 +137,23 @@ class Loop:
         """A clock that stands still while programs compile."""
         return time.perf_counter() - self._compile_seconds
 
-    def context_lengths(self) -> list[int]:
-        """Of the running sequences."""
-        return [sequence.computed for sequence in self.scheduler.running]
+    def live_cache_bytes(self) -> int:
+        """The keys, values and recurrent state of the running sequences."""
+        return self._runner.layout.cache_bytes([sequence.computed for sequence in self.scheduler.running])
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
-        stats = Stats(
+        speculator = self._speculator
+        accepted = tuple(speculator.accepted_by_position) if speculator else ()
+        return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             cache_usage=scheduler.cache_usage,
             preemptions=scheduler.preemptions,
             recomputed_tokens=scheduler.recomputed_tokens,
             compiles=self._runner.compiler.count,
-        )
-        if not (speculator := self._speculator):
-            return stats
-        accepted = tuple(speculator.accepted_by_position)
-        return dataclasses.replace(
-            stats,
-            drafts=speculator.drafts,
-            draft_tokens=speculator.draft_tokens,
+            drafts=speculator.drafts if speculator else 0,
+            draft_tokens=speculator.draft_tokens if speculator else 0,
             accepted_tokens=sum(accepted),
             accepted_tokens_per_position=accepted,
         )
@@ -175,9 +169,12 @@ class Loop:
         call = Call(plan, masks, scored, self._probe(plan.rows), pooled)
         if missing := self._runner.missing(call, decodes_follow=not self.scheduler.waiting):
             self.compile(missing)
+        in_use = self.scheduler.adapters_in_use if self._limits.adapters else ()
         for row in plan.chunks:
             if row.admitted:
-                self._runner.admit(_completion_of(row).admission(row, self._adapter_place(row)))
+                completion = _completion_of(row)
+                adapter = completion.request.prepared.extras.adapter
+                self._runner.admit(row, completion.admission(), adapter, in_use)
         with uninterrupted():  # a grammar calls back into Python, and would take a signal's exception for a dead end
             for index, row in enumerate(plan.sampled_rows):
                 mask = _completion_of(row).banned(row)
@@ -186,12 +183,6 @@ class Loop:
         start = time.perf_counter()
         outcome = self._runner.launch(call)
         self._in_flight.append(_InFlight(call, outcome, time.perf_counter() - start))
-
-    def _adapter_place(self, row: Row) -> int:
-        adapter = _completion_of(row).request.prepared.adapter
-        if adapter is None:
-            return NO_ADAPTER
-        return self._runner.place_adapter(adapter, self.scheduler.adapters_in_use)
 
     def _probe(self, rows: list[Row]) -> Probe | None:
         """None unless one of the rows is steered, or wants its hidden states."""

@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...checkpoints.adapters import Adapter
 from ...checkpoints.pooling import Pooling
@@ -18,6 +18,21 @@ from ..text.guide import Phase, first_phase
 from ..text.tokenizer import THINK_TAGS
 from .opened import OpenedModel
 from .prompts import Prompt, PromptReader, Truncation, given, token_ids
+
+
+class Extras(NamedTuple):
+    """What a request may bring beside its prompt and its `SamplingParams`."""
+
+    hidden_states: Sequence[int] | None = None
+    steering: Steering | None = None
+    adapter: Adapter | None = None
+    pooling: Pooling | None = None  # of a request for an embedding
+    max_model_len: int | None = None  # a context that is shorter than the engine's
+    grammar: Grammar | None = None  # in place of one from `structured_outputs`
+    salt: bytes | None = None  # that it has in common with the requests that came with it
+    scored_from: int = 1  # the first position that `prompt_logprobs` covers
+    shows_calls: bool = False  # the text keeps the special tokens that mark a tool call
+    stops_anywhere: bool = False  # stop strings apply to a thought too
 
 
 @dataclass(frozen=True)
@@ -34,13 +49,8 @@ class Prepared:
     salt: bytes | None  # requests with equal salts share prefixes
     likely_branch: int  # where the conversation's next prompt will part from this one
     layers: dict[int, int]  # whose hidden states are wanted: from the caller's number to the index
-    steering: Steering | None
-    adapter: Adapter | None
     bad_words: BadWords | None
-    pooling: Pooling | None  # of a request for an embedding
-    scored_from: int  # the first position that `prompt_logprobs` covers
-    shows_calls: bool  # the text keeps the special tokens that mark a tool call
-    stops_anywhere: bool  # stop strings apply to a thought too
+    extras: Extras
 
 
 class Preparer:
@@ -53,24 +63,9 @@ class Preparer:
         self.headless = headless
         self.tokenize = PromptReader(opened.tokenizer).tokenize
 
-    def prepare(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | None,
-        *,
-        hidden_states: Sequence[int] | None = None,
-        steering: Steering | None = None,
-        adapter: Adapter | None = None,
-        pooling: Pooling | None = None,
-        max_model_len: int | None = None,
-        grammar: Grammar | None = None,
-        salt: bytes | None = None,
-        scored_from: int = 1,
-        shows_calls: bool = False,
-        stops_anywhere: bool = False,
-    ) -> Prepared:
-        """The keywords are those of `Prepared`. `max_model_len` is a context that is shorter than the engine's."""
-        max_model_len = max_model_len or self.max_len
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, extras: Extras | None = None) -> Prepared:
+        extras = extras or Extras()
+        max_model_len = extras.max_model_len or self.max_len
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling_params must be a SamplingParams, not {brief(params)}")
         params = self._own_copy(params or self.opened.default_params)
@@ -85,15 +80,15 @@ class Preparer:
                 f"{self.opened.name} is an embedding model, whose checkpoint has no output head; use embed"
             )
         room = max_model_len - (0 if params.max_tokens == 0 else max(params.min_tokens, 1))
-        cut = truncation(params.truncate_prompt_tokens, max(room, 1), keep_end=pooling is None)
+        cut = truncation(params.truncate_prompt_tokens, max(room, 1), keep_end=extras.pooling is None)
         text, tokens = self.tokenize(prompt, max_model_len, cut)
         if not tokens:
             raise RequestError("the prompt is empty")
-        layers = self._layers(hidden_states)
-        if params.max_tokens == 0 and params.prompt_logprobs is None and not (layers or pooling):
+        layers = self._layers(extras.hidden_states)
+        if params.max_tokens == 0 and params.prompt_logprobs is None and not (layers or extras.pooling):
             raise RequestError("max_tokens=0 would give nothing; raise it, or ask for prompt_logprobs")
-        if steering is not None:
-            check_steering(steering, self.opened.checkpoint.config)
+        if extras.steering is not None:
+            check_steering(extras.steering, self.opened.checkpoint.config)
         max_len = _max_len(len(tokens), params, max_model_len)
         self.check_ids("the prompt", tokens)
         stop_ids = frozenset(params.stop_token_ids)
@@ -112,6 +107,7 @@ class Preparer:
             phase = first_phase(self.opened.tokenizer, tokens, may_open=params.thinking_token_budget is not None)
         if phase in (Phase.UNDECIDED, Phase.THINKING) and params.max_tokens != 0:
             self.opened.warn_of_plain_sampling(params)
+        grammar = extras.grammar
         if grammar is None and params.structured_outputs:
             grammar = self.opened.grammars.compile(params.structured_outputs)
         return Prepared(
@@ -122,16 +118,11 @@ class Preparer:
             stop_ids=stop_ids,
             phase=phase,
             grammar=grammar,
-            salt=salt or self.salt(steering, adapter, cache_salt, shared=params.n > 1),
+            salt=extras.salt or self.salt(extras.steering, extras.adapter, cache_salt, shared=params.n > 1),
             likely_branch=self._likely_branch(chat, text, tokens) if chat and text else 0,
             layers=layers,
-            steering=steering,
-            adapter=adapter,
             bad_words=bad_words,
-            pooling=pooling,
-            scored_from=scored_from,
-            shows_calls=shows_calls,
-            stops_anywhere=stops_anywhere,
+            extras=extras,
         )
 
     def _own_copy(self, params: SamplingParams) -> SamplingParams:

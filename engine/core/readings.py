@@ -34,13 +34,13 @@ class Readings:
     def __init__(self, prepared: Prepared, scores_prompt: bool, tokenizer: Tokenizer | None) -> None:
         self._top = prepared.params.prompt_logprobs or 0
         self._tokenizer = tokenizer
-        self._scored = range(prepared.scored_from, len(prepared.tokens)) if scores_prompt else range(0)
+        self._scored = range(prepared.extras.scored_from, len(prepared.tokens)) if scores_prompt else range(0)
         self.logprobs: list[dict[int, Logprob] | None] = [None] * self._scored.start
         self._names = prepared.layers
         self.layers = set(prepared.layers.values())
         self._states: dict[int, list[np.ndarray]] = {layer: [] for layer in self.layers}
         self._positions_kept = 0
-        self.pooling = prepared.pooling
+        self.pooling = prepared.extras.pooling
         self._pooled: np.ndarray | None = None  # the first or last of the final states so far, or their sum
         self._skipped = self.pooling.skipped if self.pooling and self.pooling.type != "last" else 0
         self._pooled_positions = self._skipped  # where the next state to pool stands

@@ -99,11 +99,11 @@ class Completion(sched.Sequence):
         self._stop_ids = prepared.stop_ids
         self._bad_words = prepared.bad_words
         tokenizer = opened.tokenizer
-        calls = tokenizer.call_ids if prepared.shows_calls else frozenset()
+        calls = tokenizer.call_ids if prepared.extras.shows_calls else frozenset()
         self._answer = Detokenizer(tokenizer, prepared.tokens, self.params, calls)
         self._reasoning = Detokenizer(tokenizer, prepared.tokens, self.params, calls)
         self._raw = Detokenizer(tokenizer, prepared.tokens, self.params, tokenizer.mark_ids)
-        self._raw_stops = [stop for stop in self.params.stop if prepared.stops_anywhere or _names_a_tag(stop)]
+        self._raw_stops = [stop for stop in self.params.stop if prepared.extras.stops_anywhere or _names_a_tag(stop)]
         self._guide = Guide(
             opened.tokenizer,
             opened.vocab_size,
@@ -125,9 +125,9 @@ class Completion(sched.Sequence):
             salt=prepared.salt,
             reusable=self.readings.reusable,
             likely_branch=prepared.likely_branch,
-            group=prepared.steering,
-            adapter=prepared.adapter.digest if prepared.adapter else None,
-            probed=bool(prepared.steering or prepared.layers),
+            group=prepared.extras.steering,
+            adapter=prepared.extras.adapter.digest if prepared.extras.adapter else None,
+            probed=bool(prepared.extras.steering or prepared.layers),
         )
 
     def start_readings(self) -> None:
@@ -141,7 +141,7 @@ class Completion(sched.Sequence):
 
     # What a call needs
 
-    def admission(self, row: sched.Row, adapter_place: int) -> Admission:
+    def admission(self) -> Admission:
         """What its slot starts with."""
         settings = self._settings()
         seen = None
@@ -149,9 +149,7 @@ class Completion(sched.Sequence):
             prompt = self.tokens[: self.prompt_len]
             seen = token_counts(prompt, self.tokens[self.prompt_len :], self._opened.vocab_size)
         bias = self._bias() if settings.biased else None
-        return Admission(
-            row.slot, row.shared or (), row.shared_window or (), settings.pack(), seen, bias, adapter_place
-        )
+        return Admission(settings.pack(), seen, bias)
 
     def _settings(self) -> SamplerSettings:
         params = self.params
@@ -191,14 +189,15 @@ class Completion(sched.Sequence):
             bias[self._bad_words.always] = -np.inf
         return bias
 
-    def scored(self, row: sched.Row, offset: int) -> list[Scored]:
+    def scored(self, row: sched.Row, offset: int) -> list[Scored[int]]:
         """The prompt's tokens to score in a chunk that begins at `offset` in its batch."""
         temperature = 1.0
         if self.params.logprobs_mode == "temperature_logprobs" and self.params.temperature:
             temperature = self._temperature()
         # The batch's row for the position before a token predicts it.
         shift = offset - row.start - 1
-        return [Scored(position + shift, self.tokens[position], temperature) for position in self.readings.scored(row)]
+        bits = int(np.float32(temperature).view(np.int32))
+        return [Scored(position + shift, self.tokens[position], bits) for position in self.readings.scored(row)]
 
     def banned(self, row: sched.Row) -> np.ndarray | None:
         """The mask for a row that is about to run, if the row's token is one that the guide masks."""

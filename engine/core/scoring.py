@@ -8,7 +8,7 @@ from ...model.base.errors import HeadraceError, RequestError, brief
 from ..common.outputs import RequestOutput, Score
 from ..common.request_options import SamplingParams
 from ..common.steering import Steering
-from .preparer import Prepared, Preparer
+from .preparer import Extras, Prepared, Preparer
 from .prompts import Prompt, as_list, token_ids
 
 Continuation: TypeAlias = str | Sequence[int] | Mapping[str, Any]  # a mapping has `prompt` or `prompt_token_ids`
@@ -60,11 +60,8 @@ def prepare(
     for index, (before, after) in enumerate(map(split, listed)):
         if not after:
             raise RequestError(f"continuation {index} is empty")
-        prepared.append(
-            preparer.prepare(
-                before + after, _READ_ONLY, steering=steering, adapter=adapter, salt=salt, scored_from=len(before)
-            )
-        )
+        extras = Extras(steering=steering, adapter=adapter, salt=salt, scored_from=len(before))
+        prepared.append(preparer.prepare(before + after, _READ_ONLY, extras))
     return prepared
 
 

@@ -1,14 +1,20 @@
 """The folder of all that can be made again: where it is, what it holds, and its limit."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
 from ...model.base import disk
 from ...model.base.errors import OptionError, brief
+
+log = logging.getLogger("headrace")
 
 LIMIT_VARIABLE = "HEADRACE_CACHE_GB"
 _DEFAULT_GB = 20
@@ -83,3 +89,19 @@ def _removed(entry: CachedFile) -> bool:
         return remove(entry)
     except OSError:  # a folder that can't be written can't grow either
         return False
+
+
+def keep_programs() -> None:
+    """Turns JAX's own cache on. A process that has chosen its own folder or turned that off is left alone."""
+    if not jax.config.values["jax_enable_compilation_cache"] or jax.config.values["jax_compilation_cache_dir"]:
+        return
+    folder = location() / PROGRAMS
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        log.warning("Compiled programs won't be kept: can't make %s (%s); set XDG_CACHE_HOME", folder, error.strerror)
+        return
+    compilation_cache.set_cache_dir(str(folder))
+    compilation_cache.reset_cache()  # JAX decides at its first compile whether it has a cache
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -3,7 +3,6 @@
 JAX's own cache finds a program by its lowered form, and on a CPU tracing and lowering take most of a warm start.
 """
 
-import logging
 import math
 import pickle
 import re
@@ -13,25 +12,21 @@ from pathlib import Path
 import jax
 from jax._src.config import persistent_cache_min_compile_time_secs  # the public way would set it for all threads
 from jax.experimental import serialize_executable
+from jax.tree_util import PyTreeDef
 
 from ...model.backend import Backend
 from ...model.base import sealed
 
-log = logging.getLogger("headrace")
-
 
 def load(path: Path, backend: Backend, device: jax.Device) -> jax.stages.Compiled | None:
     """None if it, or one of the kernels that it calls, is missing or damaged."""
-    if (stored := sealed.read(path)) is None:
-        return None
-    try:
-        kernels, (program, inputs, outputs) = pickle.loads(stored)
+
+    def revive(kernels: list[str], program: bytes, inputs: PyTreeDef, outputs: PyTreeDef) -> jax.stages.Compiled | None:
         if not backend.load_kernels(kernels):
             return None
         return serialize_executable.deserialize_and_load(program, inputs, outputs, execution_devices=[device])
-    except Exception as error:  # it can always be compiled again
-        log.warning("Compiling a program again, as %s can't be loaded: %s", path, error)
-        return None
+
+    return sealed.unpickled(path, revive)
 
 
 def compile_and_keep(path: Path, lowered: jax.stages.Lowered, options: Mapping[str, int | str]) -> jax.stages.Compiled:
@@ -42,5 +37,5 @@ def compile_and_keep(path: Path, lowered: jax.stages.Lowered, options: Mapping[s
     with persistent_cache_min_compile_time_secs(math.inf):
         compiled = lowered.compile({**options, "xla_embed_ir_in_executable": False})
     kernels = sorted(set(re.findall(r"custom_call @(headrace_\w+)", lowered.as_text())))
-    sealed.write(path, pickle.dumps((kernels, serialize_executable.serialize(compiled))))
+    sealed.write(path, pickle.dumps((kernels, *serialize_executable.serialize(compiled))))
     return compiled

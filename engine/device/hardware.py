@@ -5,8 +5,8 @@ import ctypes
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import psutil
@@ -30,8 +30,7 @@ _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTIO
 _JAX_FRACTION = 0.75  # of a GPU, which JAX takes at start unless one of those variables is set
 
 
-@dataclass(frozen=True)
-class DeviceDefaults:
+class DeviceDefaults(NamedTuple):
     decode_steps: int  # in one call
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -45,13 +44,12 @@ def defaults(gpu: bool) -> DeviceDefaults:
     return GPU_DEFAULTS if gpu else CPU_DEFAULTS
 
 
-@dataclass(frozen=True)
-class Memory:
+class Memory(NamedTuple):
     free: int  # bytes that the device could give now
     allowed: int  # the part of that which the engine may plan to use
 
 
-def open_device(share: float | None) -> jax.Device:
+def open_device(share: float | None) -> None:
     """Starts JAX if need be. `share` is `gpu_memory_utilization`.
 
     JAX takes its share of a GPU with the first array. None is made before the kernels' checks, which need the room.
@@ -68,7 +66,6 @@ def open_device(share: float | None) -> jax.Device:
             "This machine has an NVIDIA driver, but JAX can't use it, so headrace runs on the CPU. "
             "Install JAX's CUDA build: pip install 'jax[cuda12]' (or 'jax[cuda13]' with driver 580 or newer)"
         )
-    return device
 
 
 def measure_memory(devices: Sequence[jax.Device], share: float | None) -> Memory:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax.typing import DTypeLike
 
 from ...model.backend import Backend
@@ -20,7 +19,7 @@ from ..common.progress import human
 from ..common.request_options import MAX_LOGPROBS
 from . import costs, sampler
 from .mesh import Mesh
-from .state import Models, State
+from .state import DrafterState, Models, State
 
 
 @dataclass(frozen=True)
@@ -80,24 +79,17 @@ class Layout:
 
     def _new_pools(
         self, pages: int, slots: int, window_pages: int
-    ) -> tuple[PagedCache, jax.Array | None, struct.PyTreeNode | None]:
+    ) -> tuple[PagedCache, jax.Array | None, DrafterState | None]:
         """The cache, and any drafter's share. That has no window pages, as it may have to catch up from anywhere."""
         models = self.models
         backend = models.backend
         block_size = self.limits.block_size
 
+        sizes = {"pages": pages, "slots": slots, "block_size": block_size, "max_len": self.max_len}
+
         def make(config: ModelConfig, dtype: DTypeLike, records: int, window_pages: int | None = None) -> PagedCache:
             return make_cache(
-                config,
-                dtype,
-                pages=pages,
-                slots=slots,
-                block_size=block_size,
-                max_len=self.max_len,
-                on_cpu=not backend.gpu,
-                records=records,
-                window_pages=window_pages,
-                allocate=backend.allocate,
+                config, dtype, records, window_pages, **sizes, on_cpu=not backend.gpu, allocate=backend.allocate
             )
 
         most_drafts = max(self.most_drafts.values(), default=0)

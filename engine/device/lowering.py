@@ -19,7 +19,7 @@ def lower(program: AnyProgram, layout: Layout, sharding: jax.sharding.Sharding |
     mesh = layout.mesh
     arguments = mesh.abstract(_arguments(program, layout), _sharding_of(program), sharding)
     function = _traceable(program, mesh)
-    if sharding and layout.backend.slow_to_lower and program.runs_layers and not program.probed:
+    if sharding and layout.backend.slow_to_lower and program.runs_layers and not program.probe:
         function = program_cache.kept(function, arguments, program, next(iter(sharding.device_set)))
     return jax.jit(function, donate_argnums=_STATE).lower(*arguments)
 
@@ -27,7 +27,7 @@ def lower(program: AnyProgram, layout: Layout, sharding: jax.sharding.Sharding |
 def executable_place(program: AnyProgram, layout: Layout, device: jax.Device) -> Path | None:
     """Where the compiled program is kept, if it is."""
     machine = layout.backend.machine
-    if program.probed or layout.mesh.grid or machine is None:
+    if program.probe or layout.mesh.grid or machine is None:
         return None
     facts = machine, device.id, program, jax.tree.flatten(_arguments(program, layout))
     return program_cache.place("compiled", facts, device)

@@ -19,8 +19,8 @@ from .costs import working_bytes
 from .hardware import Memory
 from .layout import Layout
 from .mesh import Mesh
-from .speculation import lengths
 from .speculation.drafter import Drafter
+from .speculation.speculator import most_drafts
 from .state import DraftWeights, Models
 
 log = logging.getLogger("headrace")
@@ -153,7 +153,7 @@ class Planner:
 
     def _most_drafts(self, limits: Limits) -> dict[int, int]:
         config = self._options.speculative_config
-        return lengths.most_drafts(config, limits.slots, limits.token_budget) if config and self._drafter else {}
+        return most_drafts(config, limits.slots, limits.token_budget) if config and self._drafter else {}
 
     @property
     def _shares_the_host(self) -> bool:

@@ -5,7 +5,6 @@ JAX's cache finds a compiled program by its lowered form, so it doesn't spare th
 
 import hashlib
 import importlib
-import logging
 import os
 import pickle
 from collections.abc import Callable
@@ -19,8 +18,6 @@ from jax.tree_util import PyTreeDef
 from ...model.base import sealed
 from ...model.base.sources import SOURCES
 
-log = logging.getLogger("headrace")
-
 
 def kept(
     function: Callable[..., object], args: tuple[object, ...], facts: object, device: jax.Device
@@ -30,7 +27,8 @@ def kept(
     # Flattened, as a tree's own `repr` may leave things out. The structure has every static field.
     if (path := place("lowered", (facts, jax.tree.flatten(args)), device)) is None:
         return function
-    program, results = _load(path) or _save(path, *_export(function, args, device))
+    loaded = sealed.unpickled(path, lambda program, results: (export.deserialize(program), results))
+    program, results = loaded or _save(path, *_export(function, args, device))
 
     def call(*given: object) -> object:
         return jax.tree.unflatten(results, program.call(*jax.tree.leaves(given)))
@@ -65,17 +63,6 @@ def _export(
 
     exported = export.export(jax.jit(flat), platforms=["cpu" if device.platform == "cpu" else "cuda"])(*leaves)
     return exported, structures[0]
-
-
-def _load(path: Path) -> tuple[export.Exported, PyTreeDef] | None:
-    if (stored := sealed.read(path)) is None:
-        return None
-    try:
-        program, results = pickle.loads(stored)
-        return export.deserialize(program), results
-    except Exception as error:  # it can always be lowered again
-        log.warning("Lowering a program again, as %s can't be loaded: %s", path, error)
-        return None
 
 
 def _save(path: Path, program: export.Exported, results: PyTreeDef) -> tuple[export.Exported, PyTreeDef]:

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from ...checkpoints.adapters import Adapter
+from ...model.weights.adapters import NO_ADAPTER
+from ...sched import Row
 from . import catalog
 from .compiler import Compiler
 from .layout import Layout
@@ -59,7 +61,13 @@ class Runner:
 
     # Calls
 
-    def place_adapter(self, adapter: Adapter, in_use: Collection[bytes]) -> int:
+    def admit(
+        self, row: Row, admission: Admission, adapter: Adapter | None, adapters_in_use: Collection[bytes]
+    ) -> None:
+        place = self._place_of(adapter, adapters_in_use) if adapter else NO_ADAPTER
+        self._run(Admit(), Admit().pack(self.layout, row, place, admission))
+
+    def _place_of(self, adapter: Adapter, in_use: Collection[bytes]) -> int:
         """Sends it to the device, unless it is there."""
         places = self._adapter_places
         place = places.pop(adapter.digest, None)
@@ -70,9 +78,6 @@ class Runner:
             self._run(Adapt(), Adapt().pack(self.layout, place, adapter, self.weights.config))
         places[adapter.digest] = place
         return place
-
-    def admit(self, admission: Admission) -> None:
-        self._run(Admit(), Admit().pack(self.layout, admission))
 
     def launch(self, call: Call) -> Outcome:
         """Starts a call and returns without waiting."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ...checkpoints.checkpoint import Checkpoint
 from ...model.weights.params import Params
 from ..common.engine_options import EngineOptions
+from ..common.speculative_config import SpeculativeConfig
 from . import hardware
 from .layout import Layout
 from .loading import DraftLoadable, Loadable, load
@@ -26,6 +27,7 @@ class Setup:
     model: Loadable[Params]
     draft: DraftLoadable | None
     layout: Layout
+    speculative: SpeculativeConfig | None
 
     def load_draft(self) -> DraftWeights:
         return load(cast(Loadable[Params], self.draft), self.layout.mesh) if self.draft else None
@@ -42,8 +44,7 @@ class Setup:
         where = devices[0].device_kind
         if len(devices) > 1:
             where = f"each of {len(devices)} x {where}"
-        drafter = self.layout.models.drafter
-        drafts = f", drafting by {drafter}" if drafter else ""
+        drafts = f", drafting by {self.speculative.method}" if self.speculative else ""
         return f"{precision} on {where} with {backend}{drafts}: {self.layout}"
 
 
@@ -55,4 +56,4 @@ def plan(checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, draft_check
     layout = Planner(model.config, model.form, model.backend, options, memory, mesh, drafter, shapes).plan()
     if layout.max_len == model.config.dual_chunk_from and not options.max_model_len:
         log.warning("dual_chunk_attention_config is not implemented, so the context ends where it would begin to act")
-    return Setup(model, draft, layout)
+    return Setup(model, draft, layout, options.speculative_config)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from ...model import decoder
 from ...model.backend import Backend
-from ...model.cache import NO_SLOT, Batch, PagedCache, read, write
+from ...model.cache import NO_SLOT, Batch, PagedCache, Pool, read, write
 from ...model.config import ModelConfig
 from ...model.decoder import Probe
 from ...model.weights.adapters import NO_ADAPTER, Adapters
@@ -37,13 +37,20 @@ class Models(struct.PyTreeNode):
         return Models(self.params.replace(layers=()), self.backend)
 
 
+class DrafterState(struct.PyTreeNode):
+    """A drafter's own pools, which share the model's page table. A subclass adds what else it keeps."""
+
+    layers: tuple[Pool, ...]
+    pending: jax.Array | None
+
+
 class State(struct.PyTreeNode):
     """All of it can be made again from the host. `Layout.new_state` makes it."""
 
     cache: PagedCache
     sampler: SamplerState
     tokens: jax.Array | None = None  # int32 [pages, block]: the ids in the cache's pages, if there is a drafter
-    drafter: struct.PyTreeNode | None = None  # what that keeps
+    drafter: DrafterState | None = None
     adapters: Adapters | None = None
 
     def step(
@@ -96,7 +103,7 @@ class Stepped(NamedTuple):
 class Follower:
     """All that the plain programs know of a drafter. `speculation/drafter.py` has the rest."""
 
-    def new_state(self, models: Models, make_cache: CacheMaker, most: int) -> struct.PyTreeNode | None:
+    def new_state(self, models: Models, make_cache: CacheMaker, most: int) -> DrafterState | None:
         """`State.drafter`, for up to `most` drafts. Each array leads with the pages or the slots."""
         return None
 

@@ -4,6 +4,7 @@ import codecs
 import collections
 import contextlib
 import io
+import json
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -16,13 +17,6 @@ PIECE = 1 << 16  # characters that are read at once, where lines mean nothing
 
 _BLANKS_PEEKED = 1000
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 # Stands in for bytes that aren't text, so that only their own line fails. No decoder yields a lone surrogate.
 _UNDECODABLE = "\udcff"
 codecs.register_error("headrace-mark", lambda error: (_UNDECODABLE, error.end))
@@ -113,7 +107,8 @@ class Lines:
     """Numbered lines, each ending in a newline however the file ends them. One over the limit comes cut short."""
 
     def __init__(self, stream: IO[bytes], head: bytes, encoding: str | None) -> None:
-        self.encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding or "utf-8")
+        marked = json.detect_encoding(head)  # it gives these three names only for a byte-order mark
+        self.encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
         self._text = io.TextIOWrapper(stream, self.encoding, errors="headrace-mark", newline=None)
         self._put_back: collections.deque[tuple[int, str]] = collections.deque()
         self._number = 0

@@ -21,7 +21,7 @@ from ..common.request_options import (
 )
 from ..core import embedding
 from ..core.opened import OpenedModel
-from ..core.preparer import Prepared, Preparer
+from ..core.preparer import Extras, Prepared, Preparer
 from ..core.prompts import CHAT_KEYS, Prompt
 from ..text.conversation import is_empty
 from .call_grammar import reply_rules
@@ -221,14 +221,10 @@ class ApiRequest:
         grammar = None
         if self.tools and self.tools.constrained:
             grammar = preparer.opened.grammars.compile_calls(reply_rules(self.tools, self.content_form))
-        prepare = functools.partial(
-            preparer.prepare,
-            params=params,
-            adapter=adapter,
-            grammar=grammar,
-            shows_calls=bool(self.tools),
-            stops_anywhere=self.url == COMPLETIONS,
+        extras = Extras(
+            adapter=adapter, grammar=grammar, shows_calls=bool(self.tools), stops_anywhere=self.url == COMPLETIONS
         )
+        prepare = functools.partial(preparer.prepare, params=params, extras=extras)
         return fitted(prompt, prepare, preparer.max_len) if self.drops_turns else prepare(prompt)
 
 

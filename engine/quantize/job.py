@@ -23,7 +23,7 @@ from ..common.checked import Int, Options
 from ..common.engine_options import EngineOptions
 from ..common.progress import Progress
 from ..core.opened import OpenedModel, open_model
-from ..device import compile_cache, hardware
+from ..device import cache_folder, hardware
 from ..device.hardware import out_of_memory_explained
 from . import calibration
 
@@ -75,7 +75,7 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
         raise CheckpointError(f"{model} is already in 4 bits; run it as it is, or use `headrace convert`")
     quantizer = Quantizer(tensors, form, options.steps if tuned else 0, options.seed)
     hardware.open_device(None)
-    compile_cache.enable()
+    cache_folder.keep_programs()
 
     assert checkpoint.source is not None
     identity = options.model_dump(exclude={"calibration", "evaluation", "overwrite"})

@@ -45,12 +45,12 @@ class Metrics(Collector):
                 self._each.observe((whole - first) / (longest - 1))
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
+        stats = self._engine.loop.stats()
         for kind, name, text, value in (
             (GaugeMetricFamily, "num_requests_running", "Sequences in the batch.", stats.running),
             (GaugeMetricFamily, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
             (GaugeMetricFamily, "kv_cache_usage_perc", "The share of pages in use, 0 to 1.", stats.cache_usage),
-            (CounterMetricFamily, "generation_tokens", "Tokens generated.", self._engine.generated_tokens),
+            (CounterMetricFamily, "generation_tokens", "Tokens generated.", self._engine.loop.generated_tokens),
             (CounterMetricFamily, "num_preemptions", "Sequences that gave up their memory.", stats.preemptions),
             (CounterMetricFamily, "recomputed_tokens", "Tokens that were computed again.", stats.recomputed_tokens),
             (CounterMetricFamily, "compiles", "Programs compiled or loaded.", stats.compiles),

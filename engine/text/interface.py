@@ -100,10 +100,6 @@ class TokenizerInterface:
         return {key: getattr(self, key) for key in _SPECIAL if getattr(self, key)}
 
     @property
-    def additional_special_tokens(self) -> list[str]:
-        return list(self._tokenizer.extra)
-
-    @property
     def all_special_tokens(self) -> list[str]:
         return list(dict.fromkeys([*self.special_tokens_map.values(), *self._tokenizer.extra]))
 

@@ -285,7 +285,7 @@ def _prompts() -> tuple[Batch, np.ndarray]:
 
 
 def _attention(config: ModelConfig, step: Callable[[], Any], backend: Backend, pool_bytes: int) -> Program:
-    a = config.attention
+    a = config.attentions[0]
     batch, table = step()
     pool = normal(table.max() + 1, GPU_BLOCK_SIZE, 2, a.kv_heads, a.head_dim, dtype=_ACTIVATIONS)
     before = _entries_before(pool, pool_bytes)

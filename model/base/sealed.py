@@ -3,11 +3,15 @@
 import hashlib
 import logging
 import os
+import pickle
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from . import disk
 
 log = logging.getLogger("headrace")
+Kept = TypeVar("Kept")
 
 
 def read(path: Path) -> bytes | None:
@@ -23,6 +27,15 @@ def read(path: Path) -> bytes | None:
         log.debug("Making %s again, as it is damaged", path)
         return None
     return stored[32:]
+
+
+def unpickled(path: Path, revive: Callable[..., Kept]) -> Kept | None:
+    """`revive` of a pickled tuple's items. None if that fails in any way."""
+    try:
+        return None if (stored := read(path)) is None else revive(*pickle.loads(stored))
+    except Exception as error:
+        log.warning("Making %s again, as it can't be loaded: %s", path, error)
+        return None
 
 
 def write(path: Path, content: bytes) -> None:

@@ -146,24 +146,12 @@ class ModelConfig:
     # Each of these is that of the first layer to have one.
 
     @property
-    def attention(self) -> AttentionConfig:
-        return self.attentions[0]
-
-    @property
     def deltanet(self) -> DeltaNetConfig | None:
         return next((layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetConfig)), None)
 
     @property
     def experts(self) -> ExpertsConfig | None:
         return next((layer.experts for layer in self.layers if layer.experts), None)
-
-    @property
-    def mlp_width(self) -> int:
-        return next((layer.mlp_width for layer in self.layers if layer.mlp_width), 0)
-
-    @property
-    def mlp_bias(self) -> bool:
-        return any(layer.mlp_bias for layer in self.layers)
 
     def one_layer(self, mixer: Mixer) -> "ModelConfig":
         """With only its first layer of that kind."""

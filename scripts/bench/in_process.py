@@ -25,15 +25,15 @@ def play(llm: LLM, visits: Sequence[Visit], until: Callable[[], bool] = lambda: 
     longest = max(len(visit.prompt) + visit.output_len for visit in visits)
     if longest > engine.max_len:
         raise OptionError(f"prompt and reply take {longest} tokens, and the context is {engine.max_len}")
-    engine.reset_prefix_cache()
+    engine.loop.forget_prefixes()
     due = collections.deque(enumerate(visits))
-    before = engine.stats()
-    start = engine.now()
+    before = engine.loop.stats()
+    start = engine.loop.now()
     last = 0.0  # seconds from the start to the last step's end
     byte_seconds = 0.0  # of the cache in use
     with engine.inbox() as inbox:
         while (due or inbox) and not until():
-            while due and due[0][1].sent <= engine.now() - start:
+            while due and due[0][1].sent <= engine.loop.now() - start:
                 index, visit = due.popleft()
                 prepared = engine.preparer.prepare(visit.prompt, greedy(visit.output_len))
                 inbox.submit(index, str(index), prepared, RequestOutputKind.DELTA)
@@ -41,16 +41,16 @@ def play(llm: LLM, visits: Sequence[Visit], until: Callable[[], bool] = lambda: 
                 _, next_visit = due[0]
                 if next_visit.sent == math.inf:
                     raise OptionError("the streams ended before the long prompts came; raise --input_len")
-                time.sleep(max(next_visit.sent - (engine.now() - start), 0))
-                last = engine.now() - start
+                time.sleep(max(next_visit.sent - (engine.loop.now() - start), 0))
+                last = engine.loop.now() - start
                 continue
             outputs = inbox.wait()
-            now = engine.now() - start
-            byte_seconds += (now - last) * engine.live_cache_bytes()
+            now = engine.loop.now() - start
+            byte_seconds += (now - last) * engine.loop.live_cache_bytes()
             last = now
             for index, output in outputs:
                 _record(visits[index], output.outputs[0], now)
-    after = engine.stats()
+    after = engine.loop.stats()
     tokens = sum(len(visit.prompt) + visit.tokens for visit in visits)
     return {
         "preemptions": after.preemptions - before.preemptions,

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from ...checkpoints.weights import random_fetcher
 from ...engine.common.engine_options import EngineOptions
 from ...engine.core.opened import open_model
-from ...engine.device import compile_cache, hardware
+from ...engine.device import cache_folder, hardware
 from ...model import decoder
 from ...model.backend import Backend, Context
 from ...model.cache import Batch, Blocks, make_cache
@@ -63,7 +63,7 @@ def run(values: flags.Values) -> int:
 
     target = hardware.open_device(None)
     floors = Floors.measure(options, config)
-    compile_cache.enable()
+    cache_folder.keep_programs()
     backend = hardware.choose_backend(options, [target], config, packed)
     floors = floors.with_native_product(backend, packed)
     turns = 8 if backend.gpu else 1
@@ -169,7 +169,7 @@ def mixer_step(config: ModelConfig, backend: Backend, turns: int, slots: int, ne
     mix: Any
     if isinstance(p, Attention):
         mix = backend.attention
-        partials = _normal(1, rows, config.attention.query_width + 2 * config.attention.kv_width)
+        partials = _normal(1, rows, config.attentions[0].query_width + 2 * config.attentions[0].kv_width)
         width = p.out.weight.shape[1]
         moved = size_in_bytes(pool)
         operations = 4 * rows * (context - new / 2) * width

@@ -87,9 +87,9 @@ def _batches(values: flags.Values) -> list[list[str]]:
 def _time(llm: LLM, requests: list[str], params: SamplingParams) -> tuple[list[list[int]], float, float]:
     """The replies, the seconds until the first of them has a token, and those until all have ended."""
     llm.reset_prefix_cache()
-    start = engine_of(llm).now()
+    start = engine_of(llm).loop.now()
     results = llm.chat([[{"role": "user", "content": text}] for text in requests], params, use_tqdm=False)
-    seconds = engine_of(llm).now() - start
+    seconds = engine_of(llm).loop.now() - start
     outputs = [result.outputs[0] for result in results]
     if failed := [output.stop_reason for output in outputs if output.finish_reason == "error"]:
         raise OptionError(f"a request of the benchmark failed: {failed[0]}")
@@ -107,7 +107,7 @@ def _compare(llm: LLM, batches: list[list[str]], params: SamplingParams) -> list
 
     with engine.draft_length(1):  # a first call pays for touching the weights and the cache
         _time(llm, batches[0], params.clone(max_tokens=4))
-    before = engine.stats()
+    before = engine.loop.stats()
     plain = []
     drafting = []
     for index, batch in enumerate(batches):  # each goes first in turn, so that a machine's drift touches both alike
@@ -116,7 +116,7 @@ def _compare(llm: LLM, batches: list[list[str]], params: SamplingParams) -> list
         plain.append(plainly(batch, params))
         if not index % 2:
             drafting.append(_time(llm, batch, params))
-    after = engine.stats()
+    after = engine.loop.stats()
 
     def rates(runs: list[tuple[list[list[int]], float, float]]) -> tuple[float, float]:
         tokens = sum(len(reply) for replies, _, _ in runs for reply in replies)
@@ -149,11 +149,11 @@ def _project(llm: LLM, acceptance: float, params: SamplingParams) -> list[Figure
     def call_seconds(length: int) -> tuple[float, float]:
         """The median, and the tokens in such a call."""
         with engine.draft_length(length):
-            pieces = [(engine.now(), len(piece.outputs[0].token_ids)) for piece in llm.stream(prompts, params)]
+            pieces = [(engine.loop.now(), len(piece.outputs[0].token_ids)) for piece in llm.stream(prompts, params)]
         seconds = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(pieces)]
         return statistics.median(seconds), statistics.median(count for _, count in pieces[1:])
 
-    lengths = [length for length in _TIMED_LENGTHS if length <= engine.most_drafts]
+    lengths = [length for length in _TIMED_LENGTHS if length <= engine.layout.most_drafts.get(1, 0)]
     if len(lengths) < 2:
         raise OptionError("--acceptance compares draft lengths; raise num_speculative_tokens to 2 or more")
     seconds, tokens = call_seconds(0)

@@ -54,7 +54,7 @@ def timed(
     llm: LLM, prompts: Sequence[Prompt], params: SamplingParams, adapters: list[str] | None = None
 ) -> tuple[float, float]:
     """Seconds until every prompt has its first token, and until `generate` returns."""
-    now = engine_of(llm).now
+    now = engine_of(llm).loop.now
     llm.reset_prefix_cache()
     start = now()
     results = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
@@ -102,7 +102,7 @@ class Bench:
         self.engine = engine_of(self.llm)
         self.floors = self.floors.with_native_product(self.engine.backend, self.engine.weights.form)
         self.layout = self.engine.layout
-        self.now = self.engine.now  # a clock that leaves out compiling
+        self.now = self.engine.loop.now  # a clock that leaves out compiling
         self._refuse_longer(longest, self.llm.max_model_len)
 
     @staticmethod

@@ -39,7 +39,7 @@ def test_every_kind_of_output_joins_up_to_generates(engine, llm):
 @pytest.mark.parametrize("how", ["cancel", "close", "drop", "abort"])
 def test_a_request_that_is_given_up_frees_its_pages(engine, llm, how):
     async def run():
-        before = llm._engine.generated_tokens
+        before = llm._engine.loop.generated_tokens
         outputs = engine.generate("ab", LONG, "id")
         await anext(outputs)
         assert engine.stats().cache_usage > 0
@@ -56,7 +56,7 @@ def test_a_request_that_is_given_up_frees_its_pages(engine, llm, how):
             await engine.abort(["id", "unknown"])
             assert (await collect(outputs))[-1].outputs[0].finish_reason == "abort"
         await asyncio.to_thread(wait_until, lambda: engine.stats().cache_usage == 0)
-        assert llm._engine.generated_tokens - before < 250
+        assert llm._engine.loop.generated_tokens - before < 250
         assert await collect(engine.generate("ab", SHORT, "id"))
 
     asyncio.run(run())

@@ -133,7 +133,7 @@ def test_int4_products_of_other_models(card, compile_for, rows, outputs, inputs,
 
 
 def resized(size):
-    attention = dataclasses.replace(REFERENCE.attention, head_dim=size)
+    attention = dataclasses.replace(REFERENCE.attentions[0], head_dim=size)
     deltanet = dataclasses.replace(REFERENCE.deltanet, key_dim=size, value_dim=size)
     return dataclasses.replace(REFERENCE, layers=(LayerConfig(attention, 64), LayerConfig(deltanet, 64)))
 

@@ -18,8 +18,6 @@ SCRIPTS, LENGTH, MOST = 16, 256, 4
 class Scripted(Drafter):
     """Its weights are, for each text: the text, what to draft at each position, and how much after each."""
 
-    method = "script"
-
     def draft(self, models, state, rows, most):
         texts, guesses, lengths = models.draft
         seen = state.tokens_at(rows.slots[:, None], jnp.arange(LENGTH))

@@ -1,13 +1,12 @@
 """Sets a slot up for the sequence that has just been given it. What a request keeps on the device arrives here."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from ....model.weights.adapters import NO_ADAPTER
+from ....sched import Row
 from .. import sampler
 from ..layout import Layout
 from ..state import Models, State
@@ -15,49 +14,45 @@ from .program import Program, sent, zeros
 
 
 class Admission(NamedTuple):
-    """What a sequence starts with, when it is admitted and after a preemption. With no arguments, nothing."""
+    """What a sequence starts with, when it is admitted and after a preemption. None stands for zeros."""
 
-    slot: int = 0
-    shared_pages: Sequence[int] = ()
-    shared_window_pages: Sequence[int] = ()
-    settings: np.ndarray = np.zeros(sampler.SETTINGS_WORDS, np.int32)  # from `SamplerSettings.pack`
+    settings: np.ndarray | None = None  # from `SamplerSettings.pack`
     seen: np.ndarray | None = None  # [vocab], as in `SamplerState`
     bias: np.ndarray | None = None
-    adapter_place: int = NO_ADAPTER
 
 
 class AdmitInputs(NamedTuple):
     slot: jax.Array
-    pages: jax.Array
+    adapter_place: jax.Array
+    pages: jax.Array  # its row of the page table, with the pages that it shares
     window_pages: jax.Array
     settings: jax.Array
     seen: jax.Array
     bias: jax.Array
-    adapter_place: jax.Array
 
 
 @dataclass(frozen=True)
 class Admit(Program[AdmitInputs, None]):
     runs_layers = False
 
-    def pack(self, layout: Layout, admission: Admission) -> AdmitInputs:
-        def table_row(pages: Sequence[int]) -> jax.Array:
-            if not pages:
-                return zeros((layout.table_width,), np.int32)
-            return sent(np.pad(np.array(pages, np.int32), (0, layout.table_width - len(pages))))
+    def pack(self, layout: Layout, row: Row | None, adapter_place: int, admission: Admission) -> AdmitInputs:
+        def vector(values: np.ndarray | list[int] | None, size: int, dtype: type[np.generic] = np.int32) -> jax.Array:
+            if values is None or not len(values):
+                return zeros((size,), dtype)
+            return sent(np.pad(np.asarray(values, dtype), (0, size - len(values))))
 
         return AdmitInputs(
-            slot=sent(np.int32(admission.slot)),
-            pages=table_row(admission.shared_pages),
-            window_pages=table_row(admission.shared_window_pages),
-            settings=sent(admission.settings),
-            seen=zeros((layout.vocab_size,), np.int32) if admission.seen is None else sent(admission.seen),
-            bias=zeros((layout.vocab_size,), np.float32) if admission.bias is None else sent(admission.bias),
-            adapter_place=sent(np.int32(admission.adapter_place)),
+            slot=sent(np.int32(row.slot if row else 0)),
+            adapter_place=sent(np.int32(adapter_place)),
+            pages=vector(row.shared if row else None, layout.table_width),
+            window_pages=vector(row.shared_window if row else None, layout.table_width),
+            settings=vector(admission.settings, sampler.SETTINGS_WORDS),
+            seen=vector(admission.seen, layout.vocab_size),
+            bias=vector(admission.bias, layout.vocab_size, np.float32),
         )
 
     def example(self, layout: Layout) -> AdmitInputs:
-        return self.pack(layout, Admission())
+        return self.pack(layout, None, 0, Admission())
 
     def run(self, models: Models, state: State, inputs: AdmitInputs) -> tuple[State, None]:
         slot = inputs.slot

@@ -1,7 +1,7 @@
 """What the step loop asks of the device at once, and what comes back."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -10,13 +10,15 @@ from ....model.decoder import Probe
 from ....sched import Plan
 from ..sampler import SampledTokens
 
+Field = TypeVar("Field")  # a number or a NumPy array on the host, and an array on the device
 
-class Scored(NamedTuple):
+
+class Scored(NamedTuple, Generic[Field]):
     """A prompt's token whose logprob is wanted."""
 
-    row: int  # of the batch: that of the token before it
-    token: int
-    temperature: float
+    row: Field  # of the batch: that of the token before it
+    token: Field
+    temperature: Field  # the bits of a float32
 
 
 class Call(NamedTuple):
@@ -24,7 +26,7 @@ class Call(NamedTuple):
 
     plan: Plan = Plan([], [])
     masks: Mapping[int, np.ndarray] = {}  # the banned tokens, as bits, of those among the sampled rows that have any
-    scored: Sequence[Scored] = ()
+    scored: Sequence[Scored[int]] = ()
     probe: Probe | None = None
     pooled: bool = False  # a row wants its final states
 

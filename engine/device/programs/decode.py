@@ -15,8 +15,8 @@ from .. import sampler
 from ..layout import Layout
 from ..sampler import SampledTokens
 from ..state import Models, State, Stepped
-from .call import Call, ProbeShape
-from .program import Field, Program, banned_tokens, columns
+from .call import Call, Field, ProbeShape
+from .program import Program, banned_tokens, columns
 
 Decoded = tuple[SampledTokens, list[jax.Array]]  # and the probed layers' states. All lead with [most steps, rows]
 
@@ -59,10 +59,6 @@ class DecodeInputs(struct.PyTreeNode):
 class Decode(Program[DecodeInputs, Decoded]):
     size: int  # a bucket of rows
     probe: ProbeShape | None = None
-
-    @property
-    def probed(self) -> bool:
-        return self.probe is not None
 
     def pack(self, layout: Layout, call: Call) -> DecodeInputs:
         banned = banned_tokens(layout, call.masks, self.size)

@@ -13,8 +13,8 @@ from ....model.decoder import Probe
 from ....sched import Plan
 from ..layout import Layout
 from ..state import Models, State, Stepped
-from .call import Call, ProbeShape
-from .program import Field, Program, sent
+from .call import Call, Field, ProbeShape
+from .program import Program, sent
 
 
 class PrefillFields(NamedTuple, Generic[Field]):
@@ -84,10 +84,6 @@ class PrefillInputs(struct.PyTreeNode):
 class Prefill(Program[PrefillInputs, tuple[jax.Array, list[jax.Array]]]):
     size: int  # a bucket of tokens
     probe: ProbeShape | None = None
-
-    @property
-    def probed(self) -> bool:
-        return self.probe is not None
 
     def pack(self, layout: Layout, call: Call) -> PrefillInputs:
         return PrefillInputs(pack_plan(call.plan, self.size, layout.limits.block_size), call.probe, layout.most_rows)

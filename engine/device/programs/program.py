@@ -16,10 +16,10 @@ from ....model.cache import NO_SLOT
 from ..layout import Layout
 from ..mesh import SAME
 from ..state import Models, State
+from .call import ProbeShape
 
 Inputs = TypeVar("Inputs")
 Results = TypeVar("Results")
-Field = TypeVar("Field")  # a number or a NumPy array on the host, and an array on the device
 
 
 class Program(ABC, Generic[Inputs, Results]):
@@ -27,6 +27,7 @@ class Program(ABC, Generic[Inputs, Results]):
 
     runs_layers: ClassVar[bool] = True  # if not, it gets the models and the state `without_layers`
     input_sharding: ClassVar[object] = SAME  # on a mesh: for all of its inputs, or a tree with one for each
+    probe: ProbeShape | None = None  # with one it may run a user's function, and so is never kept on disk
 
     @abstractmethod
     def example(self, layout: Layout) -> Inputs:
@@ -35,11 +36,6 @@ class Program(ABC, Generic[Inputs, Results]):
     @abstractmethod
     def run(self, models: Models, state: State, inputs: Inputs) -> tuple[State, Results]:
         """It is traced, and may depend on nothing but its arguments and its own fields."""
-
-    @property
-    def probed(self) -> bool:
-        """Whether it may run a user's function. No name covers that, so such a program is never kept on disk."""
-        return False
 
 
 AnyProgram = Program[Any, Any]

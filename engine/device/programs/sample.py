@@ -12,9 +12,9 @@ from .. import sampler
 from ..layout import Layout
 from ..sampler import SampledTokens, SamplerState
 from ..state import Models, State
-from .call import Call
+from .call import Call, Field
 from .head import Group, example_states, in_groups
-from .program import Field, Program, banned_tokens, columns
+from .program import Program, banned_tokens, columns
 
 
 class SampleFields(NamedTuple, Generic[Field]):

@@ -9,11 +9,10 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from ....model import decoder
 from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, PagedCache, Pool, live_rows, write
+from ....model.cache import NO_SLOT, Batch, live_rows, write
 from ....model.config import ModelConfig
 from ....model.weights.formats import WeightFormat
 from ....model.weights.params import Params
@@ -22,22 +21,19 @@ from .. import costs
 from ..layout import Layout
 from ..programs.prefill import PrefillFields, pack_plan, planned_batch
 from ..programs.program import AnyProgram, Program
-from ..state import CacheMaker, Models, State, Stepped
+from ..state import CacheMaker, DrafterState, Models, State, Stepped
 from .backlog import MOST_LAG, Backlog
-from .drafter import Drafter, Wanted, batch_of_runs, only
+from .drafter import Drafter, Wanted, batch_of_runs, only, own_cache, with_own_cache
 
 _CATCH_UP_BLOCKS = 8  # in one step
 
 
-class DraftModelState(struct.PyTreeNode):
-    layers: tuple[Pool, ...]  # as in `PagedCache`
-    pending: jax.Array | None
+class DraftModelState(DrafterState):
     computed: jax.Array  # int32 [slots]: the positions that it has run
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftModel(Drafter):
-    method = "draft_model"
     config: ModelConfig  # on one device
     backend: Backend
     max_len: int  # a longer sequence gets no drafts
@@ -101,7 +97,7 @@ class DraftModel(Drafter):
         slots = only(step.last, step.batch.slots)
         computed = _own(state).computed[slots]
         kept = jnp.minimum(computed, step.batch.positions + 1)
-        state = _with_cache(state, _cache(state).without_last(slots, computed - kept))
+        state = with_own_cache(state, own_cache(state).without_last(slots, computed - kept))
         return _with_computed(state, slots, kept)
 
 
@@ -120,8 +116,8 @@ class CatchUp(Program[jax.Array, None]):
 
 
 def _step(models: Models, state: State, batch: Batch, backend: Backend) -> tuple[State, jax.Array]:
-    cache, hidden, _ = decoder.step(_params(models), _cache(state), batch, backend)
-    return _with_cache(state, cache), hidden
+    cache, hidden, _ = decoder.step(_params(models), own_cache(state), batch, backend)
+    return with_own_cache(state, cache), hidden
 
 
 def _params(models: Models) -> Params:
@@ -130,15 +126,6 @@ def _params(models: Models) -> Params:
 
 def _own(state: State) -> DraftModelState:
     return cast(DraftModelState, state.drafter)
-
-
-def _cache(state: State) -> PagedCache:
-    return state.cache.replace(layers=_own(state).layers, pending=_own(state).pending, window_table=None)
-
-
-def _with_cache(state: State, cache: PagedCache) -> State:
-    own = _own(state).replace(layers=cache.layers, pending=cache.pending)
-    return state.replace(cache=state.cache.replace(page_table=cache.page_table), drafter=own)
 
 
 def _with_computed(state: State, slots: jax.Array, positions: jax.Array) -> State:

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ....model.backend import Backend
-from ....model.cache import NO_SLOT, Batch, Runs
+from ....model.cache import NO_SLOT, Batch, PagedCache, Runs
 from ....model.weights.formats import WeightFormat
 from .. import sampler
 from ..layout import Layout
@@ -33,11 +33,7 @@ class Wanted(NamedTuple):
 class Drafter(Follower, ABC):
     """It supplies its own state, programs and sizes. Programs are compiled for one drafter, under its fields."""
 
-    method: ClassVar[str]  # its name in `speculative_config`
     greedy: bool = False  # it takes its likeliest token, and doesn't draw with the model's noise
-
-    def __str__(self) -> str:
-        return self.method
 
     @abstractmethod
     def draft(self, models: Models, state: State, wanted: Wanted, most: int) -> tuple[State, jax.Array]:
@@ -93,3 +89,14 @@ def batch_of_runs(state: State, slots: jax.Array, positions: jax.Array, lengths:
     positions = jnp.where(live, positions[run] + rows - runs.starts[run], 0)
     tokens = jnp.where(live, state.tokens_at(slots, positions), 0)
     return Batch(tokens, positions, slots, state.cache.pages_of(slots, positions), ends[-1], runs=runs)
+
+
+def own_cache(state: State) -> PagedCache:
+    assert state.drafter is not None
+    return state.cache.replace(layers=state.drafter.layers, pending=state.drafter.pending, window_table=None)
+
+
+def with_own_cache(state: State, cache: PagedCache) -> State:
+    assert state.drafter is not None
+    own = state.drafter.replace(layers=cache.layers, pending=cache.pending)
+    return state.replace(cache=state.cache.replace(page_table=cache.page_table), drafter=own)

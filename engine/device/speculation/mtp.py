@@ -9,29 +9,25 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from ....model import decoder, mtp
-from ....model.cache import NO_SLOT, Batch, PagedCache, Pool, live_rows, write
+from ....model.cache import NO_SLOT, Batch, live_rows, write
 from ....model.weights.params import DraftHead
 from .. import costs
-from ..state import CacheMaker, Models, State, Stepped
-from .drafter import Drafter, Wanted, only
+from ..state import CacheMaker, DrafterState, Models, State, Stepped
+from .drafter import Drafter, Wanted, only, own_cache, with_own_cache
 
 
-class MtpState(struct.PyTreeNode):
-    layers: tuple[Pool, ...]  # as in `PagedCache`
+class MtpState(DrafterState):
     hidden: jax.Array  # float32 [slots, hidden]: the model's final state before the last token
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mtp(Drafter):
-    method = "mtp"
-
     def new_state(self, models: Models, make_cache: CacheMaker, most: int) -> MtpState:
         config = models.params.config.one_layer("attention")
         own = make_cache(config, models.backend.cache_dtype(models.params.dtype), 0)
-        return MtpState(own.layers, jnp.zeros((len(own.page_table), config.hidden_size), jnp.float32))
+        return MtpState(own.layers, None, jnp.zeros((len(own.page_table), config.hidden_size), jnp.float32))
 
     def streamed_bytes(self, models: Models) -> int:
         return costs.streamed_bytes(mtp.as_model(_head(models), models.params), models.backend)
@@ -72,10 +68,8 @@ def _step(models: Models, state: State, batch: Batch, hidden: jax.Array, behind:
     """The rows that are `behind` run at the position before their own."""
     positions = jnp.maximum(batch.positions - behind, 0)
     batch = batch.replace(positions=positions, pages=state.cache.pages_of(batch.slots, positions))
-    cache = PagedCache(_own(state).layers, state.cache.page_table, state.cache.block_size)
-    cache, hidden = mtp.step(_head(models), models.params, cache, batch, hidden, models.backend)
-    own = _own(state).replace(layers=cache.layers)
-    return state.replace(cache=state.cache.replace(page_table=cache.page_table), drafter=own), hidden
+    cache, hidden = mtp.step(_head(models), models.params, own_cache(state), batch, hidden, models.backend)
+    return with_own_cache(state, cache), hidden
 
 
 def _head(models: Models) -> DraftHead:

@@ -14,7 +14,6 @@ SEARCHED = 16_384  # the latest tokens that are searched, so that a step's time 
 
 @dataclass(frozen=True, kw_only=True)
 class Ngram(Drafter):
-    method = "ngram"
     shortest: int
     longest: int
 

@@ -16,9 +16,9 @@ from ....model.backend import Backend
 from ....model.cache import NO_SLOT, Batch, live_rows, write
 from .. import sampler
 from ..layout import Layout
-from ..programs.call import Call
+from ..programs.call import Call, Field
 from ..programs.decode import DecodeFields, pack_rows, with_planned_pages
-from ..programs.program import AnyProgram, Field, Program, banned_tokens, columns, sent
+from ..programs.program import AnyProgram, Program, banned_tokens, columns, sent
 from ..sampler import SampledTokens, SamplerState
 from ..state import Models, State, Stepped
 from .drafter import Wanted, batch_of_runs, drafter_of, only

@@ -127,9 +127,9 @@ def _time_steps(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> t
     def once() -> tuple[float, float]:
         llm.reset_prefix_cache()
         launches.clear()
-        start = engine_of(llm).now()
+        start = engine_of(llm).loop.now()
         llm.generate(prompts, params, use_tqdm=False)
-        seconds = engine_of(llm).now() - start
+        seconds = engine_of(llm).loop.now() - start
         return 1e3 * seconds / (params.max_tokens or 1), sum(launches) / seconds
 
     runner.launch = timed_launch

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import json
 import logging
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -22,15 +21,10 @@ from headrace.engine.core.preparer import Preparer
 from headrace.engine.serve.options import ServeOptions
 from headrace.engine.text.interface import TokenizerInterface
 from headrace.model.config.families import parse_config
-from headrace.scripts import flags, porting_page, serve
+from headrace.scripts import flags, serve
 from oracle import Oracle
 
 GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
-
-
-def test_the_page_has_the_tables():
-    page = (Path(__file__).parents[3] / "docs" / "porting.md").read_text()
-    assert page == porting_page.with_tables(page)
 
 
 @pytest.mark.parametrize("options", [EngineOptions, SamplingParams, StructuredOutputsParams, PoolingParams])

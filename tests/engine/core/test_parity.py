@@ -1,7 +1,5 @@
 """The whole engine against an independent implementation."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -106,7 +104,7 @@ def test_bfloat16_stays_near_the_reference_on_its_own_weights(checkpoint, kernel
 @pytest.mark.slow
 def test_results_do_not_depend_on_steps_per_call(llm, checkpoint, monkeypatch):
     for name in ("CPU_DEFAULTS", "GPU_DEFAULTS"):
-        monkeypatch.setattr(hardware, name, dataclasses.replace(getattr(hardware, name), decode_steps=1))
+        monkeypatch.setattr(hardware, name, getattr(hardware, name)._replace(decode_steps=1))
     settings = parity.params(
         60, temperature=1, seed=1, n=2, stop=["e", "a", "Z"], frequency_penalty=1, ignore_eos=False
     )

@@ -20,7 +20,7 @@ from headrace.engine.device.layout.decode import Decode
 from headrace.engine.device.layout.prefill import Prefill
 from headrace.engine.device.planner import Planner
 from headrace.engine.device.precision import choose_format
-from headrace.engine.device.speculation import lengths
+from headrace.engine.device.speculation import speculator
 from headrace.engine.device.speculation.draft_model import DraftModel
 from headrace.engine.device.speculation.speculate import Speculate
 from headrace.engine.device.state import Models
@@ -199,7 +199,7 @@ def test_no_step_with_drafts_copies_a_pool(kernels):
     params = abstract_params(config, BF16, 1, backend.lay_out)
     drafter = DraftModel(config=config, backend=backend, max_len=4096)
     limits = Limits(slots=4096, pages=100_000, block_size=16, token_budget=8192, chunked_prefill=True, decode_steps=4)
-    most_drafts = lengths.most_drafts(SpeculativeConfig(model="any"), limits.slots, limits.token_budget)
+    most_drafts = speculator.most_drafts(SpeculativeConfig(model="any"), limits.slots, limits.token_budget)
     layout = Layout(Models(params, backend, params, drafter), limits, 4096, most_drafts=most_drafts)
     state = layout.state_shapes
     shapes = [Speculate(4, drafts=7), Decode(1), *drafter.programs(layout)]

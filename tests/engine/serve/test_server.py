@@ -186,14 +186,14 @@ def test_errors_have_openais_shape(served):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_disconnect_frees_its_memory_at_once(served, engine, gate, stream):
-    tokens, connection = engine._engine.generated_tokens, served.send("/v1/completions", LONG | {"stream": stream})
+    tokens, connection = engine._engine.loop.generated_tokens, served.send("/v1/completions", LONG | {"stream": stream})
     gate.release(2)
-    wait_until(lambda: engine._engine.generated_tokens > tokens)
+    wait_until(lambda: engine._engine.loop.generated_tokens > tokens)
     connection.close()
     wait_until(lambda: served.server._service.room == 8)
     gate.open()
     wait_until(served.idle)
-    assert engine._engine.generated_tokens - tokens < 30
+    assert engine._engine.loop.generated_tokens - tokens < 30
 
 
 def test_a_full_queue_gives_429(served, gate):
@@ -209,9 +209,9 @@ def test_a_full_queue_gives_429(served, gate):
 
 
 def test_a_client_that_reads_nothing_holds_nobody_up(served, engine):
-    tokens, slow = engine._engine.generated_tokens, served.send("/v1/completions", LONG | {"n": 4, "logprobs": 20})
+    tokens, slow = engine._engine.loop.generated_tokens, served.send("/v1/completions", LONG | {"n": 4, "logprobs": 20})
     slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-    wait_until(lambda: engine._engine.generated_tokens == tokens + 1000 and served.idle())
+    wait_until(lambda: engine._engine.loop.generated_tokens == tokens + 1000 and served.idle())
     assert served.client.chat.completions.create(**CHAT).choices
     slow.close()
 

@@ -238,9 +238,9 @@ def test_the_server_a_job_and_a_command(checkpoint, tmp_path, capsys):
     for name, engine in (("plain", plain), ("drafts", llm)):
         run_batch(engine, tmp_path / "in.txt", tmp_path / f"{name}.jsonl", SamplingParams(**settings), ordered=True)
     assert (tmp_path / "plain.jsonl").read_text() == (tmp_path / "drafts.jsonl").read_text()
-    generated = plain._engine.generated_tokens  # a job may resume without its drafts
+    generated = plain._engine.loop.generated_tokens  # a job may resume without its drafts
     run_batch(plain, tmp_path / "in.txt", tmp_path / "drafts.jsonl", SamplingParams(**settings), ordered=True)
-    assert plain._engine.generated_tokens == generated
+    assert plain._engine.loop.generated_tokens == generated
 
     flags = [f"--{key}={value}" for key, value in (tiny.OPTIONS | settings).items()]
     capsys.readouterr()
