@@ -49,7 +49,7 @@ class Memory(NamedTuple):
     allowed: int  # the part of that which the engine may plan to use
 
 
-def open_device(share: float | None) -> None:
+def open_device(share: float | None) -> jax.Device:
     """Starts JAX if need be. `share` is `gpu_memory_utilization`.
 
     JAX takes its share of a GPU with the first array. None is made before the kernels' checks, which need the room.
@@ -66,6 +66,7 @@ def open_device(share: float | None) -> None:
             "This machine has an NVIDIA driver, but JAX can't use it, so headrace runs on the CPU. "
             "Install JAX's CUDA build: pip install 'jax[cuda12]' (or 'jax[cuda13]' with driver 580 or newer)"
         )
+    return device
 
 
 def measure_memory(devices: Sequence[jax.Device], share: float | None) -> Memory:
