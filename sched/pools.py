@@ -8,9 +8,11 @@ what is kept only for reuse grows into the unused ones only up to a limit.
 """
 
 import hashlib
+import operator
 import sys
 from array import array
 from collections import OrderedDict
+from collections.abc import Callable, Collection
 
 from .plan import Sequence
 
@@ -54,7 +56,8 @@ class PagePool(_Pool):
         super().__init__(count, most_kept)
         self.count = count
         self._block_size = block_size
-        self._window = window
+        # A sequence's pages in this pool, for a run of blocks with no gap.
+        self.table: Callable[[Sequence], dict[int, int]] = operator.attrgetter("window_pages" if window else "pages")
         self._behind = blocks_behind(window, block_size) if window else sys.maxsize
         self.holders: dict[int, int] = {}
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -65,20 +68,18 @@ class PagePool(_Pool):
     def free(self) -> int:
         return len(self.empty) + len(self.idle)
 
-    def table(self, sequence: Sequence) -> dict[int, int]:
-        """Its pages in this pool, for a run of blocks with no gap."""
-        return sequence.window_pages if self._window else sequence.pages
-
     def pages(self, sequence: Sequence, start: int, end: int) -> list[int]:
         """Those that hold these positions, with 0 for one that it has given back."""
         table = self.table(sequence)
         return [table.get(block, 0) for block in range(start // self._block_size, -(-end // self._block_size))]
 
-    def missing(self, sequence: Sequence, positions: int) -> range:
+    def missing(self, sequence: Sequence, positions: int) -> Collection[int]:
         """The blocks that it needs pages for, to hold so many positions."""
         table = self.table(sequence)
-        first = next(reversed(table)) + 1 if table else sequence.computed // self._block_size
-        return range(first, -(-positions // self._block_size))
+        last = (positions - 1) // self._block_size
+        if last in table:
+            return ()
+        return range(next(reversed(table)) + 1 if table else sequence.computed // self._block_size, last + 1)
 
     def reserve(self, sequence: Sequence, positions: int) -> None:
         for block in self.missing(sequence, positions):

@@ -104,8 +104,8 @@ class Scheduler:
         while True:
             decoding = [s for s in self.running if s.prefilled and s.unplanned > 0]
             if self._pages_reach([(s, s.computed + 1) for s in decoding]):
-                for sequence in decoding:
-                    self._reserve(sequence, sequence.computed + 1)
+                for pool, sequence in itertools.product(self.pools, decoding):
+                    pool.reserve(sequence, sequence.computed + 1)
                 return decoding
             if self.calls_in_flight:
                 return None  # recomputing needs every token, and the call may free pages anyway
@@ -281,7 +281,7 @@ class Scheduler:
 
     def _pages_reach(self, ends: list[tuple[Sequence, int]]) -> bool:
         """Whether each sequence can have pages for so many positions."""
-        return all(sum(len(pool.missing(*end)) for end in ends) <= pool.free for pool in self.pools)
+        return all(sum(map(len, itertools.starmap(pool.missing, ends))) <= pool.free for pool in self.pools)
 
     def _advance_prompt(self, sequence: Sequence, count: int, source: int | None) -> Row:
         """Plans a chunk, and offers the blocks that it completes to later prompts."""
@@ -303,7 +303,8 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int, new_tokens: int) -> Row:
         assert sequence.slot is not None
         start = sequence.computed
-        self._reserve(sequence, start + count)
+        for pool in self.pools:
+            pool.reserve(sequence, start + count)
         sequence.computed += count
         sequence.awaited += new_tokens
         pages, window_pages = self._pages_of(sequence, start, start + count)
@@ -312,10 +313,6 @@ class Scheduler:
     def _pages_of(self, sequence: Sequence, start: int, end: int) -> tuple[list[int], list[int]]:
         window_pages = self.window_pages.pages(sequence, start, end) if self.window_pages else []
         return self.pages.pages(sequence, start, end), window_pages
-
-    def _reserve(self, sequence: Sequence, positions: int) -> None:
-        for pool in self.pools:
-            pool.reserve(sequence, positions)
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence]

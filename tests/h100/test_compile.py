@@ -17,11 +17,11 @@ from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.device import lowering
 from headrace.engine.device.costs import working_bytes
 from headrace.engine.device.hardware import Memory
-from headrace.engine.device.layout.decode import Decode
-from headrace.engine.device.layout.prefill import Prefill
-from headrace.engine.device.layout.sample import Sample
 from headrace.engine.device.mesh import Mesh
 from headrace.engine.device.planner import Planner
+from headrace.engine.device.programs.decode import Decode
+from headrace.engine.device.programs.prefill import Prefill
+from headrace.engine.device.programs.sample import Sample
 from headrace.engine.device.speculation.draft_model import DraftModel
 from headrace.engine.device.speculation.mtp import Mtp
 from headrace.engine.device.speculation.ngram import Ngram

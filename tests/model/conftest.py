@@ -45,6 +45,8 @@ def _make(request):
         assert not ffi.strayed(), "a kernel went outside its buffers"
 
 
-backend = pytest.fixture(_make, name="backend", params=["cpu", "gpu", "pallas", *INSTRUCTION_SETS])
-any_size = pytest.fixture(_make, name="any_size", params=["cpu", *INSTRUCTION_SETS])  # Pallas takes only some sizes
-native = pytest.fixture(_make, name="native", params=INSTRUCTION_SETS)
+# `make test` has the instruction set that an engine would choose, and `make test-slow` the others.
+_NATIVE = [pytest.param(name, marks=() if name == isa.choose().name else pytest.mark.slow) for name in INSTRUCTION_SETS]
+backend = pytest.fixture(_make, name="backend", params=["cpu", "gpu", "pallas", *_NATIVE])
+any_size = pytest.fixture(_make, name="any_size", params=["cpu", *_NATIVE])  # Pallas takes only some sizes
+native = pytest.fixture(_make, name="native", params=_NATIVE)

@@ -140,6 +140,7 @@ class World:
         assert (self.scheduler.pages.free, self.scheduler.slots.free) == (self.limits.pages, self.limits.all_slots)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("drafts", "slides"), [(False, False), (True, False), (False, True), (True, True)])
 @settings(max_examples=600)
 @given(st.integers(0, 2**32), st.integers(1, 6), st.integers(1, 24), st.booleans(), st.integers(1, BLOCK))

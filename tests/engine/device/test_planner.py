@@ -16,10 +16,10 @@ from headrace.engine.device import catalog, hardware, lowering
 from headrace.engine.device.costs import working_bytes
 from headrace.engine.device.hardware import Memory
 from headrace.engine.device.layout import Layout
-from headrace.engine.device.layout.decode import Decode
-from headrace.engine.device.layout.prefill import Prefill
 from headrace.engine.device.planner import Planner
 from headrace.engine.device.precision import choose_format
+from headrace.engine.device.programs.decode import Decode
+from headrace.engine.device.programs.prefill import Prefill
 from headrace.engine.device.speculation import speculator
 from headrace.engine.device.speculation.draft_model import DraftModel
 from headrace.engine.device.speculation.speculate import Speculate

@@ -173,6 +173,7 @@ def test_an_option_that_could_not_work_is_refused(folder, options, message):
         tiny.engine(folder, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", ["library", "command"])
 def test_a_job_of_release_0_1_0_resumes_with_nothing_rounded_to_8_bits(folder, tmp_path, way):
     source, output, state = (tmp_path / name for name in ("in.jsonl", "out.jsonl", "out.jsonl.state"))

@@ -42,7 +42,7 @@ def test_a_child_does_not_outlive_a_parent_that_is_killed(tmp_path):
     started = tmp_path / "started"
     script = """
 import functools, subprocess, sys
-from headrace.model import child
+from headrace.model.base import child
 child.run(child.Task("", functools.partial(subprocess.run, ["sh", "-c", 'touch "$0"; sleep 500', sys.argv[1]]), 500))
 """
     with subprocess.Popen([sys.executable, "-c", script, started]) as parent:

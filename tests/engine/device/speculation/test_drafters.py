@@ -72,7 +72,7 @@ def test_lookup_in_an_engine_finds_a_shared_prefix(checkpoint):
     assert parity.worst_gap(result, Oracle(checkpoint("llama"))) < parity.TOLERANCE
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, family, monkeypatch):
     """So its cache is right after pauses of any length, and it draws with the model's own noise."""

@@ -73,6 +73,7 @@ def check_last_state(pair, result):
     np.testing.assert_allclose(states, expected_states, atol=1e-6)  # NumPy has applied the last records
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(4))
 def test_any_drafts_give_plain_decodings_bits(pair, seed, monkeypatch):
     rng = np.random.default_rng(seed)
