@@ -5,12 +5,15 @@ import io
 import json
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
 import lora
 import pytest
 import tiny
+from headrace.checkpoints.checkpoint import open_checkpoint
+from headrace.checkpoints.tensors import Tensors
 from headrace.scripts import flags
 from headrace.scripts.main import COMMANDS, main
 
@@ -25,17 +28,20 @@ def blocks(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands(block):
-    """The name and flags of each headrace command, with the file that is its stdin."""
+def run_shell(block, monkeypatch):
+    """Its headrace commands, and those that make their files."""
     for line in block.replace("\\\n", " ").splitlines():
         words = shlex.split(line, comments=True)
-        if words[:1] == ["headrace"]:
+        if words[:1] in (["cp"], ["sed"], ["printf"]):
+            subprocess.run(line, shell=True, check=True)
+        elif words[:1] == ["headrace"]:
             stdin = words.pop() if "<" in words else None
             length = 3 if words[1] == "bench" else 2
-            yield " ".join(words[1:length]), [word for word in words[length:] if word != "<"], stdin
+            arguments = [word for word in words[length:] if word != "<"]
+            run_command(" ".join(words[1:length]), arguments, stdin, int("# exits with 1" in line), monkeypatch)
 
 
-def run_command(name, arguments, stdin, monkeypatch):
+def run_command(name, arguments, stdin, status, monkeypatch):
     assert name in COMMANDS
     values = flags.new_flags()
     importlib.import_module(f"headrace.scripts.{name.replace(' ', '.')}").define(values)
@@ -45,12 +51,12 @@ def run_command(name, arguments, stdin, monkeypatch):
     if name != "convert":
         arguments = ["--max_model_len=128", *arguments]  # a reply with no max_tokens fills it
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path(stdin or "question.txt").read_bytes())))
-    assert main([name, *arguments]) == 0
+    assert main([name, *arguments]) == status
 
 
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
-    """The files that the examples name. Qwen's models are folders with tiny stand-ins."""
+    """The files that the examples name. Qwen's models are folders with tiny stand-ins, and the 135M stands for the 1.7B."""
     monkeypatch.chdir(tmp_path)
     for model in ("Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-9B", "QuantTrio/Qwen3.5-4B-AWQ", "qwen-int4"):
         (tmp_path / model).mkdir(parents=True)
@@ -58,6 +64,9 @@ def workplace(tmp_path, monkeypatch):
     lora.write(tmp_path / "sql-adapter", tmp_path / "Qwen/Qwen3.5-4B")
     Path("prompts.jsonl").write_text(json.dumps({"prompt": "The sky is", "max_tokens": 2}))
     Path("reviews.csv").write_text("text,max_tokens\nGood.,2\n")
+    Path("examples").symlink_to(ROOT / "examples")
+    Path("HuggingFaceTB").mkdir()
+    Path("HuggingFaceTB/SmolLM2-1.7B-Instruct").symlink_to(Tensors(open_checkpoint(tiny.SMOLLM2)).files[0].parent)
     Path("question.txt").write_text("What is 2 + 2?")
 
 
@@ -67,8 +76,7 @@ def test_the_examples_run(page, workplace, monkeypatch):
     names = {}
     for language, block in blocks(page):
         if language == "sh":
-            for command in commands(block):
-                run_command(*command, monkeypatch)
+            run_shell(block, monkeypatch)
         else:
             code = compile(block, str(page), "exec")
             if not block.startswith(TAKE_A_RAY_CLUSTER):
