@@ -56,7 +56,7 @@ def run_command(name, arguments, stdin, status, monkeypatch):
 
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
-    """The files that the examples name. Qwen's models are folders with tiny stand-ins, and the 135M stands for the 1.7B."""
+    """The files that the examples name. Qwen's models have tiny stand-ins, and the 135M stands for the 1.7B."""
     monkeypatch.chdir(tmp_path)
     for model in ("Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-9B", "QuantTrio/Qwen3.5-4B-AWQ", "qwen-int4"):
         (tmp_path / model).mkdir(parents=True)
