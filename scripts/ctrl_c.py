@@ -13,15 +13,21 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+INTERRUPTED = 130
+MESSAGE = "\nheadrace: interrupted"
+
 
 @contextlib.contextmanager
-def never_lost() -> Iterator[None]:
-    """A process that ignores the signal, as a background job does, goes on ignoring it."""
+def never_lost(*, at_once: bool = False) -> Iterator[None]:
+    """`at_once` exits with no cleaning up. A background job, which ignores the signal, goes on ignoring it."""
     handler = signal.getsignal(signal.SIGINT)
     usual_hook = sys.unraisablehook
     outside = _imports_under_way(None)
 
     def interrupt(_: int, frame: FrameType | None) -> None:
+        if at_once:
+            print(MESSAGE, file=sys.stderr, flush=True)
+            os._exit(INTERRUPTED)
         if _imports_under_way(frame) <= outside:
             raise KeyboardInterrupt
         _send_again()

@@ -31,7 +31,6 @@ COMMANDS = {
     "bench sweep": "Plot what one setting does under load.",
 }
 BAD_INPUT = 2
-INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
@@ -59,8 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with ctrl_c.never_lost():
             return _run(name, arguments)
     except KeyboardInterrupt:
-        print("\nheadrace: interrupted", file=sys.stderr)
-        return INTERRUPTED
+        print(ctrl_c.MESSAGE, file=sys.stderr)
+        return ctrl_c.INTERRUPTED
     except BrokenPipeError:
         _abandon_stdout()
         return PIPE_CLOSED
@@ -96,7 +95,8 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _run(name: str, arguments: Sequence[str]) -> int:
-    with _collector_paused():  # importing JAX takes a second, which `headrace --help` is spared
+    # Importing JAX takes a second, which `headrace --help` is spared.
+    with ctrl_c.never_lost(at_once=True), _collector_paused():
         from ..engine import HeadraceError
 
         _module(name)

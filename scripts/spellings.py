@@ -4,20 +4,22 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from absl import flags
 
 from ..engine.common import vllm_arguments
 from ..engine.common.checked import refuse_all, unknown
 from ..engine.common.porting import Table
-from ..model.base.errors import OptionError
-from . import flagfiles
+from ..model.base.errors import OptionError, brief
+from .reading import read_file
 
 _SHORT = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
 _SHORT |= {"q": "quantization", "sc": "speculative_config", "cc": "compilation_config", "ep": "enable_expert_parallel"}
 _SWITCH = re.compile(r"(enable|disable|trust|enforce|use|skip|allow)_.*|.*_only|async_scheduling")
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+_SPACED = re.compile(r"(--?[A-Za-z][\w.-]*)\s+(.*)")
+_QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _MOST_FLAGFILES = 100
 _VLLM = Table(*vllm_arguments.ENGINE.fates, *vllm_arguments.SERVER.fates)
 
@@ -46,7 +48,7 @@ def respelled(values: flags.FlagValues, arguments: Sequence[str], *, vllm: bool)
         if name == "flagfile":
             if next(files_read) == _MOST_FLAGFILES:
                 raise OptionError(f"the flagfile {given[0]} includes itself, or there are more than {_MOST_FLAGFILES}")
-            words[:0] = flagfiles.read("".join(given), set(values))
+            words[:0] = _flagfile("".join(given), set(values))
         elif is_foreign:
             name = name.partition(".")[0] if name.partition(".")[0] in _VLLM else name  # one key of a JSON flag
             foreign[name] = _parsed(given[0]) if len(given) == 1 else given or True
@@ -61,6 +63,24 @@ def respelled(values: flags.FlagValues, arguments: Sequence[str], *, vllm: bool)
     if foreign and not (named or alone):  # one of them may have taken it for its value
         raise OptionError("give the model first, or with --model")
     return own + [f"--{name}={json.dumps(value)}" for name, value in translated.items()]
+
+
+def _flagfile(path: str, known: Container[str]) -> list[str]:
+    """As words of a command line. `known` has the names of the command's flags."""
+    words = []
+    for line in map(str.strip, re.split("[\r\n]", read_file(path))):
+        if not line or line.startswith(("#", "//")):
+            continue
+        if not (found := _SPACED.fullmatch(line)):
+            words.append(line)
+            continue
+        flag, value = found.groups()
+        if quoted := _QUOTED.fullmatch(value):
+            value = quoted[1] or quoted[2] or ""
+        elif any(name.replace("-", "_") in known for name in re.findall(r"(?<!\S)--(?:no-?)?([\w-]+)", value)):
+            raise OptionError(f"{path} has two flags in the line {brief(line, 120)}; give each a line of its own")
+        words.append(f"{flag}={value}")
+    return words
 
 
 def _is_a_model(word: str, expected: bool, first: bool) -> bool:

@@ -233,7 +233,7 @@ class Store(Output):
     def _rewrite(self, entries: Iterable[_Entry]) -> None:
         """The new file is locked before it takes the output's name."""
         with contextlib.ExitStack() as on_failure:
-            with disk.replacing(self._file, alone=True) as file:
+            with disk.replacing(self._file, alone=True, flags=os.O_APPEND) as file:
                 os.fchmod(file.fileno(), stat.S_IMODE(os.fstat(self._descriptor).st_mode))
                 file.writelines(os.pread(self._descriptor, entry.length, entry.offset) for entry in entries)
                 descriptor = os.dup(file.fileno())  # it keeps the lock

@@ -11,6 +11,7 @@ from .streams import MAX_LINE, PIECE, TOO_LONG, InputRecord, Lines
 from .table import Reading, has_columns
 
 MAX_DEPTH = 128
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 _BETWEEN = re.compile(r"[\s,\ufeff]*")  # records. Files that were joined have marks inside
 _LOOKAHEAD = 64  # characters that show that a number has ended
@@ -69,15 +70,10 @@ def _records(lines: Lines, path: str) -> Iterator[InputRecord]:
 
 def parse(text: str) -> Any:
     """`json.loads`, with a limit on nesting and no key that hides another. Raises `ValueError`."""
-    too_deep = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
     try:
         value = _DECODER.decode(text)
-    except RecursionError:
-        raise ValueError(too_deep) from None
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"it is not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
-        ) from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(_described(error)) from None
     level = [value] if text.count("{") + text.count("[") > MAX_DEPTH else []
     for _ in range(MAX_DEPTH):
         if not level:
@@ -85,7 +81,7 @@ def parse(text: str) -> Any:
         inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in inner for item in items if isinstance(item, dict | list)]
     if level:
-        raise ValueError(too_deep)
+        raise ValueError(_TOO_DEEP)
     return value
 
 
@@ -121,11 +117,8 @@ def _items(pieces: Iterator[str], path: str) -> Iterator[str]:
             _, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             if ended or len(text) - at > MAX_LINE:
-                reason = getattr(error, "msg", "Too deep").removesuffix(" at").lower()
-                doubt = "the file is cut short" if ended else TOO_LONG
-                raise BatchError(
-                    f"{path}: record {count + 1} is not valid JSON ({reason}), or {doubt}; repair it"
-                ) from None
+                reason = _described(error, at) if ended else f"{_described(error, at)}, or {TOO_LONG}"
+                raise BatchError(f"{path}: record {count + 1} can't be read, as {reason}; repair it") from None
         else:
             if ended or end + _LOOKAHEAD < len(text):
                 count += 1
@@ -136,3 +129,10 @@ def _items(pieces: Iterator[str], path: str) -> Iterator[str]:
         ended = not more
         text = "".join([text[at:], *more])
         at = 0
+
+
+def _described(error: Exception, start: int = 0) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return _TOO_DEEP
+    ending = "; it may be cut short" if error.pos >= len(error.doc.rstrip()) or "Unterminated" in error.msg else ""
+    return f"it is not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos - start + 1}{ending}"

@@ -159,6 +159,6 @@ class Lines:
             return TOO_LONG
         if _UNDECODABLE in text or "\0" in text:
             return (
-                f"it is not {self.encoding} text; save the file as UTF-8, or set encoding, such as cp1252 or utf-16-le"
+                f"it is not {self.encoding.removesuffix('-sig')} text; save it as UTF-8, or set encoding, e.g. cp1252"
             )
         return None

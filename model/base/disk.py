@@ -31,7 +31,7 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, mode: int = 0o666, *, alone: bool = False) -> Iterator[BinaryIO]:
+def replacing(path: Path, mode: int = 0o666, *, alone: bool = False, flags: int = 0) -> Iterator[BinaryIO]:
     """A locked file that takes the path's place in one step, once it is whole and on the disk.
 
     A writer that is `alone`, under a lock of its own, also clears what a killed one left.
@@ -39,7 +39,7 @@ def replacing(path: Path, mode: int = 0o666, *, alone: bool = False) -> Iterator
     partial = path.with_name(f".{path.name if alone else uuid.uuid4().hex}{PARTIAL}")
     partial.unlink(missing_ok=True)
     try:
-        with open(partial, "a+b", opener=lambda name, flags: os.open(name, flags | os.O_EXCL, mode)) as file:
+        with open(partial, "w+b", opener=lambda name, usual: os.open(name, usual | flags | os.O_EXCL, mode)) as file:
             lock(file, wait=True)
             yield file
             file.flush()

@@ -14,7 +14,7 @@ from .program import Program, sent, zeros
 
 
 class Admission(NamedTuple):
-    """What a sequence starts with, when it is admitted and after a preemption. None stands for zeros."""
+    """What a sequence starts with, when it is admitted and after a preemption. An array that is None is zeros."""
 
     settings: np.ndarray | None = None  # from `SamplerSettings.pack`
     seen: np.ndarray | None = None  # [vocab], as in `SamplerState`

@@ -290,7 +290,11 @@ def test_a_bad_row_fails_alone(read):
         ("a.csv", "prompt\nWhy?\nA poem, prompt, story\na, b, c\n", "the header of .* could be"),
         ("a.tsv", 'id\tprompt\n1\t"Open\n2\tx\n3\tIt is 5"\n', "one row or 3; set quoting"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
-        ("a.json", '[{"a": 1}, {"a": oops}, {"a": 2}]', "record 2 is not valid JSON"),
+        (
+            "a.json",
+            '[{"a": 1}, {"a": oops}, {"a": 2}]',
+            "record 2 can't be read, as it is not valid JSON: Expecting value at character 7; repair",
+        ),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cut short"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:10] + b"\xff" * 20, "damaged"),
         ("a.jsonl.xz", lzma.compress(JSONL.encode())[:30] + bytes(40), "damaged"),
