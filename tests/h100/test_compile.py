@@ -269,7 +269,7 @@ def test_a_step_of_a_mixture(compile_step, shape):
     assert waits_for_the_host(compiled, launched) == 0
     assert compiled.as_text().count("experts_gate_up") >= 4
     assert compiled.memory_analysis().temp_size_in_bytes < working_bytes(MIXTURE, INT4, WITH_INT8, 256, 8192)
-    if shape.kind == "decode":
+    if isinstance(shape, Decode):
         assert compiled.memory_analysis().temp_size_in_bytes < 50e6  # so no expert is copied or unpacked
 
 
