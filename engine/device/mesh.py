@@ -72,11 +72,16 @@ class Mesh:
 
     @property
     def everywhere(self) -> jax.sharding.Sharding:
-        return jax.NamedSharding(self.grid, SAME) if self.grid else jax.sharding.SingleDeviceSharding(self.devices[0])
+        """Read from an array, as JAX's versions have no one name for a single device's sharding."""
+        return jax.device_put(0, self._target).sharding
+
+    @property
+    def _target(self) -> jax.sharding.Sharding | jax.Device:
+        return jax.NamedSharding(self.grid, SAME) if self.grid else self.devices[0]
 
     def put(self, tree: Tree) -> Tree:
         """A copy on every device."""
-        return jax.device_put(tree, self.everywhere)
+        return jax.device_put(tree, self._target)
 
     def join(self, trees: Sequence[Tree], specs: object = SPLIT) -> Tree:
         """One tree from those of `places`, with no copy. `specs` is one for the whole tree, or for each part of it."""
