@@ -165,7 +165,7 @@ def test_a_multimodal_model_saved_by_transformers(tmp_path, checkpoint):
 def test_rope_frequencies_at_real_sizes(scaling):
     raw = tiny.CONFIGS["llama"] | {"head_dim": 128, "rope_theta": 5e5, "max_position_embeddings": 32768}
     raw["rope_scaling"] = scaling | {"original_max_position_embeddings": 8192}
-    ours = parse_config(raw).attention
+    ours = parse_config(raw).attentions[0]
     theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(transformers.LlamaConfig(**raw))
     np.testing.assert_allclose(ours.frequencies, theirs.inv_freq, rtol=1e-5)
     assert ours.rope_scale == pytest.approx(theirs.attention_scaling)

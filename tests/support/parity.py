@@ -37,7 +37,8 @@ def check_every_schedule(folder, reference, vocab=256, **options):
     tokens = 128 if probe.limits.window else 384  # of sliding layers, which need fewer
     size = (384 * probe.page_bytes + tokens * probe.window_page_bytes) // probe.limits.block_size + 6 * probe.slot_bytes
     llm = tiny.engine(folder, kv_cache_memory_bytes=size, **options)
-    prompts = lambda *lengths: tiny.prompts(*lengths, vocab=vocab)  # noqa: E731
+    # Where two experts tie, rounding picks one, and references differ too. This seed's closest tie is 5e-5.
+    prompts = lambda *lengths: tiny.prompts(*lengths, seed=1, vocab=vocab)  # noqa: E731
 
     check(llm, reference, prompts(100))
     check(llm, reference, prompts(1))  # in the slot and pages that the last one filled
