@@ -14,8 +14,11 @@ import safetensors
 from safetensors.numpy import save_file
 
 from ..model.config import ModelConfig
+from ..model.weights import matrices
+from ..model.weights.coded import Coded
 from ..model.weights.formats import Packing, narrowed
 from ..model.weights.int4 import Rounded
+from ..model.weights.matrices import OnHost, Rows
 from ..model.weights.specs import EMBEDDING, HEAD, LAYER_EMBEDDING, Spec, specs
 from . import packed
 from .names import stored_name
@@ -37,7 +40,7 @@ def is_exported(folder: Path) -> bool:
 
 
 def write(
-    folder: Path, tensors: Iterable[tuple[str, Tensor]], config: ModelConfig, settings: dict[str, Any]
+    folder: Path, tensors: Iterable[tuple[str, OnHost]], config: ModelConfig, settings: dict[str, Any]
 ) -> dict[str, Any]:
     """Returns `settings`, as config.json must have them for these files."""
     family = settings["model_type"]
@@ -75,17 +78,28 @@ def write(
     return settings
 
 
-def _readable(tensors: Iterable[tuple[str, Tensor]], config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
-    """From compressed-tensors, transformers reads no `desc_act`, no experts with zero points and no dense ones."""
+def _readable(tensors: Iterable[tuple[str, OnHost]], config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     warned = False
     for name, tensor in tensors:
-        if isinstance(tensor, Rounded) and (config.experts or tensor.order is not None):
+        if isinstance(tensor, np.ndarray) or (isinstance(tensor, Rounded) and not _unreadable(tensor, config)):
+            yield name, tensor
+        else:
             if not warned:
-                kind = "An int4 mixture" if config.experts else "A matrix with desc_act"
+                kind = _unreadable(tensor, config)
                 log.warning("%s is saved as floats, for transformers. The native format keeps it packed", kind)
             warned = True
-            tensor = _unpacked(tensor)
-        yield name, tensor
+            yield name, _unpacked(tensor)
+
+
+def _unreadable(weight: Rows, config: ModelConfig) -> str | None:
+    """From compressed-tensors, transformers reads no `desc_act`, no experts with zero points and no dense ones."""
+    if isinstance(weight, Coded):
+        return f"A matrix in {weight.coding.bits} bits"
+    if config.experts:
+        return "An int4 mixture"
+    if weight.turn:
+        return "A matrix that wasn't made with rounding='scaled' or 'nearest'"
+    return None if weight.order is None else "A matrix with desc_act"
 
 
 def _fused(tensors: Iterable[tuple[str, Tensor]], config: ModelConfig, family: str) -> Iterator[tuple[str, Tensor]]:
@@ -113,8 +127,7 @@ def _joined(parts: list[Any], spec: Spec) -> Tensor:
     assert spec.fused is not None
     first = parts[0]
     if all(isinstance(part, Rounded) and _packed_alike(part, first) for part in parts):
-        q, scales, zeros = (np.concatenate([part[i] for part in parts]) for i in range(3))
-        return Rounded(q, scales, zeros, None)
+        return matrices.joined(parts)
     dense = [_unpacked(part) if isinstance(part, Rounded) else part for part in parts]
     return np.concatenate(dense).reshape(spec.fused[1])
 
@@ -123,8 +136,8 @@ def _packed_alike(a: Rounded, b: Rounded) -> bool:
     return a.scales.shape[1] == b.scales.shape[1]
 
 
-def _unpacked(weight: Rounded) -> np.ndarray:
-    return packed.to_dense(weight).astype(weight.scales.dtype)
+def _unpacked(weight: Rows) -> np.ndarray:
+    return matrices.to_dense(weight).astype(weight.scales.dtype if isinstance(weight, Rounded) else weight.dtype)
 
 
 def _quantization_config(modules: Mapping[str, Packing | None]) -> dict[str, Any]:

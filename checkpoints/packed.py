@@ -1,4 +1,4 @@
-"""Decodes one packed module of a 4-bit checkpoint. Every layout means weight = (q - zero) * scale."""
+"""Decodes one packed module of a 4- or 8-bit checkpoint. Every layout means weight = (q - zero) * scale."""
 
 import hashlib
 import math
@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..model.base.errors import CheckpointError
+from ..model.weights import coded
+from ..model.weights.coded import Coded, Coding
 from ..model.weights.formats import Packing
 from ..model.weights.int4 import GROUP_SIZES, Rounded
 from .schemes import Scheme
@@ -36,7 +38,7 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight 
 
 
 class PackedModule:
-    """A matrix, or a stack with one for each expert. It can be held in our layout with no change to any 4-bit value."""
+    """A matrix, or a stack with one for each expert. It can be held in our layout with no change to any value."""
 
     def __init__(self, scheme: Scheme, entries: Mapping[str, Entry], shape: tuple[int, ...], read: Read) -> None:
         """`entries` is by suffix, and `shape` is the dense tensor's."""
@@ -61,6 +63,7 @@ class PackedModule:
             raise CheckpointError(f"{self._where} has experts with {names.order}, which is not implemented")
         groups = self._count_groups()
         self._group = self._group_size(groups)
+        self._bits = self._count_bits()
         self._check_shapes(groups)
         order = self._order()
         common = math.gcd(self._group, shape[-1])  # the last group may be shorter
@@ -70,7 +73,17 @@ class PackedModule:
                 f"{self._where} has groups of {self._group} over {shape[-1]} inputs; "
                 "only multiples of 32 are implemented"
             )
-        self.packing = Packing(size, None if order is None else hashlib.sha256(order.tobytes()).hexdigest())
+        self.packing: Packing | Coding = Packing(size, digest_of(order))
+        if self._bits == 8:
+            offsets = "float32" if names.zeros in entries else None
+            self.packing = Coding(8, size, "float32", 128, offset_dtype=offsets, order=digest_of(order))
+
+    def _count_bits(self) -> int:
+        """A release may have both widths. Values of any other shape fail the check of shapes."""
+        count = math.prod(self._entries[self._names.values].shape[len(self._stack) :])
+        outputs, inputs = self._shape
+        widths = self._scheme.widths
+        return next((bits for bits in widths if count == outputs * -(-inputs * bits // 32)), widths[0])
 
     def _count_groups(self) -> int:
         """Along the inputs, as the scales have them. Scales of the wrong rank fail the check of shapes."""
@@ -96,8 +109,8 @@ class PackedModule:
     def _check_shapes(self, groups: int) -> None:
         outputs, inputs = self._shape
         layout = self._scheme.layout
-        output_words = -(-outputs // 8)  # a 32-bit word holds eight values
-        input_words = -(-inputs // 8)
+        output_words = -(-outputs * self._bits // 32)
+        input_words = -(-inputs * self._bits // 32)
         values, scales, zeros = {
             "awq": [(inputs, output_words), (groups, outputs), (groups, output_words)],
             "gptq": [(input_words, outputs), (groups, outputs), (groups, output_words)],
@@ -116,8 +129,8 @@ class PackedModule:
             entry = self._entries.get(suffix)
             if entry and (entry.shape != shape or entry.dtype not in dtypes):
                 raise CheckpointError(
-                    f"tensor {entry.name} of {entry.path} is {entry.dtype}{list(entry.shape)}, where a 4-bit {layout} "
-                    f"matrix of {outputs} x {inputs} has {dtypes[0]}{list(shape)}; "
+                    f"tensor {entry.name} of {entry.path} is {entry.dtype}{list(entry.shape)}, "
+                    f"where a {self._bits}-bit {layout} matrix of {outputs} x {inputs} has {dtypes[0]}{list(shape)}; "
                     "other widths and layouts are not implemented"
                 )
 
@@ -136,38 +149,54 @@ class PackedModule:
         order = (stored if native else np.argsort(stored, kind="stable")).astype(np.int32)
         return None if np.array_equal(order, plain) else order
 
-    def decode(self, expert: int | None = None) -> Rounded:
+    def decode(self, expert: int | None = None) -> Rounded | Coded:
         outputs, inputs = self._shape
         names = self._names
         layout = self._scheme.layout
         values = self._read(names.values, expert)
         scales = self._read(names.scales, expert)
         order = self._order()
+        ones, split = (0x11111111, _nibbles) if self._bits == 4 else (0x01010101, _bytes)
         if names.zeros in self._entries:
             zeros = self._read(names.zeros, expert)
-        else:  # symmetric: every zero point is 8
-            zeros = np.full((-(-outputs // 8), scales.shape[1]), 0x88888888, np.uint32)
+        else:  # symmetric: every zero point is in the middle
+            zeros = np.full((-(-outputs * self._bits // 32), scales.shape[1]), ones << self._bits - 1, np.uint32)
         if self._scheme.zeros_minus_one:
-            zeros = zeros.view(np.uint32) + np.uint32(0x11111111)  # to the whole word: some writers borrow across it
+            zeros = zeros.view(np.uint32) + np.uint32(ones)  # to the whole word: some writers borrow across it
         if layout == "awq":
             q = _awq_nibbles(values).T
             zeros = _awq_nibbles(zeros).T
             scales = scales.T
         elif layout == "gptq":
-            q = _nibbles(values.T)
-            zeros = _nibbles(zeros).T
+            q = split(values.T)
+            zeros = split(zeros).T
             scales = scales.T
         elif layout == "compressed-tensors":
-            q = _nibbles(values)
-            zeros = _nibbles(zeros.T).T
+            q = split(values)
+            zeros = split(zeros.T).T
         else:
             q = _nibbles(values)
-        if not np.isfinite(scales).all() or zeros.max() > 15:
+        if not np.isfinite(scales).all() or int(zeros.max()) >> self._bits:
             raise CheckpointError(f"{self._where} has a scale or zero point out of range; download it again")
         q = q[:outputs, :inputs] if order is None or layout == "native" else q[:outputs, order]
         times = self._group // self.packing.group
         stored_group = np.arange(inputs // self.packing.group) // times  # of each of ours
-        return Rounded(q, scales.take(stored_group, axis=1), zeros[:outputs].take(stored_group, axis=1), order)
+        scales = scales.take(stored_group, axis=1)
+        zeros = zeros[:outputs].take(stored_group, axis=1)
+        if isinstance(self.packing, Packing):
+            return Rounded(q, scales, zeros, order)
+        fields = {"words": coded.pack(q, 8), "scales": scales.astype(np.float32)}
+        if self.packing.offset_dtype:
+            fields["offsets"] = (128 - zeros.astype(np.float32)) * fields["scales"]
+        return Coded(fields, self.packing.bare, order=order)  # type: ignore[arg-type]
+
+
+def digest_of(array: np.ndarray | None) -> str | None:
+    return None if array is None else hashlib.sha256(np.ascontiguousarray(array).tobytes()).hexdigest()
+
+
+def _bytes(words: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(words).view(np.uint8)
 
 
 def _nibbles(words: np.ndarray) -> np.ndarray:
@@ -181,16 +210,8 @@ def _awq_nibbles(words: np.ndarray) -> np.ndarray:
     return by_word[..., _AWQ_NIBBLES].reshape(len(words), -1)
 
 
-def encode(module: str, weight: Rounded) -> dict[str, np.ndarray]:
-    """The native layout's tensors for one module."""
-    q = np.asarray(weight.q, np.uint8)
-    names = SUFFIXES["native"]
-    arrays = q[:, 0::2] | q[:, 1::2] << 4, weight.scales, np.asarray(weight.zeros, np.uint8), weight.order
-    return {f"{module}.{suffix}": np.asarray(a) for suffix, a in zip(names, arrays, strict=False) if a is not None}
-
-
 def encode_compressed(module: str, weight: Rounded) -> dict[str, np.ndarray]:
-    """The same for compressed-tensors' `pack-quantized`, which has no place for an `order`."""
+    """One module's tensors in compressed-tensors' `pack-quantized`, which has no place for an order or a turn."""
     names = SUFFIXES["compressed-tensors"]
     q = np.asarray(weight.q, np.uint8)
     arrays = {names.scales: np.asarray(weight.scales), names.shape: np.array(q.shape, np.int64)}
@@ -203,10 +224,3 @@ def _words(nibbles: np.ndarray) -> np.ndarray:
     """The reverse of `_nibbles`, as int32."""
     padded = np.pad(nibbles, ((0, 0), (0, -nibbles.shape[1] % 8)))
     return np.ascontiguousarray(padded[:, 0::2] | padded[:, 1::2] << 4).view("<i4")
-
-
-def to_dense(weight: Rounded) -> np.ndarray:
-    """float32 [out, in]."""
-    groups = weight.q.reshape(*weight.scales.shape, -1).astype(np.float32) - weight.zeros[..., None]
-    dense = (groups * weight.scales[..., None].astype(np.float32)).reshape(weight.q.shape)
-    return dense if weight.order is None else dense[:, np.argsort(weight.order)]

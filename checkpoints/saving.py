@@ -19,37 +19,38 @@ from ..model.base import disk
 from ..model.base.errors import CheckpointError, OptionError, brief
 from ..model.config import ModelConfig
 from ..model.config.settings import with_kept_rope_numbers
-from ..model.weights import int4
+from ..model.weights import int4, matrices
 from ..model.weights.formats import narrowed
-from ..model.weights.int4 import Int4Weight, Rounded
+from ..model.weights.int4 import Int4Weight
+from ..model.weights.matrices import OnHost, Plain, Rows
 from ..model.weights.params import Params
 from ..model.weights.specs import Spec, arrays
-from . import export, packed
+from . import export, native
 from .checkpoint import Checkpoint
 from .files import CARRIED_FILES, MANIFEST, MORE_TEMPLATES, SMALL_FILES, TOKENIZER_FILES, Source
 from .stores import ORBAX_FOLDER, OrbaxStore
 
 Format = Literal["native", "safetensors"]
-Named = Iterable[tuple[str, np.ndarray | Rounded]]
+Named = Iterable[tuple[str, OnHost]]
 
 _WRITTEN = (*SMALL_FILES, *CARRIED_FILES, MORE_TEMPLATES, f"{ORBAX_FOLDER}/*", "model*.safetensors")
 
 
-def tensors_of(params: Params) -> Iterator[tuple[str, np.ndarray | Rounded]]:
+def tensors_of(params: Params) -> Iterator[tuple[str, OnHost]]:
     """By Hugging Face's names, on the host, free of the fusing and tiling that kernels want."""
     for spec, array in arrays(params):
         yield from cut_apart(spec, on_host(array))
 
 
-def on_host(array: jax.Array | Int4Weight) -> np.ndarray | Rounded:
+def on_host(array: Plain) -> OnHost:
     return jax.device_get(int4.unpack(array) if isinstance(array, Int4Weight) else array)
 
 
-def cut_apart(spec: Spec, whole: np.ndarray | Rounded) -> Iterator[tuple[str, np.ndarray | Rounded]]:
+def cut_apart(spec: Spec, whole: OnHost) -> Iterator[tuple[str, OnHost]]:
     ends = np.cumsum([shape[0] for _, shape in spec.tensors])
     for (name, shape), end in zip(spec.tensors, ends, strict=True):
         rows = operator.itemgetter(slice(end - shape[0], end))
-        yield name, whole.select(rows) if isinstance(whole, Rounded) else rows(whole)
+        yield name, matrices.selected(whole, rows)
 
 
 def check_target(folder: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -107,10 +108,17 @@ def save(
 def _write_native(folder: Path, tensors: Named) -> None:
     """docs/int4.md has the format."""
     stored = dict[str, np.ndarray]()
+    modules = {}
     for name, tensor in tensors:
-        named = packed.encode(name.removesuffix(".weight"), tensor) if isinstance(tensor, Rounded) else {name: tensor}
-        stored |= {key: narrowed(array) for key, array in named.items()}
-    (folder / MANIFEST).write_text(json.dumps(OrbaxStore.write(folder, stored)))
+        if not isinstance(tensor, Rows):
+            stored[name] = narrowed(tensor)
+            continue
+        module = name.removesuffix(".weight")
+        own, stated = native.encode(tensor)
+        stored |= {f"{module}.{suffix}": narrowed(array) for suffix, array in own.items()}
+        if entry := stated.model_dump(exclude_defaults=True):
+            modules[module] = entry
+    (folder / MANIFEST).write_text(json.dumps(OrbaxStore.write(folder, stored) | {"modules": modules}))
 
 
 def _copy(source: Source | None, patterns: Iterable[str], target: Path) -> None:

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's `quantization_config`: the layout of its 4-bit or FP8 tensors, or why it is refused."""
+"""Reads a checkpoint's `quantization_config`: the layout of its 4-bit, 8-bit or FP8 tensors, or why it is refused."""
 
 import fnmatch
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ..model.base.errors import CheckpointError, brief
 
 _FIX = (
-    "use an FP8 release, a 4-bit one (AWQ, GPTQ, compressed-tensors or AutoRound), "
+    "use an FP8 release, a 4- or 8-bit one (AWQ, GPTQ, compressed-tensors or AutoRound), "
     "or the full model with quantization='int4'"
 )
 
@@ -17,12 +17,15 @@ _FIX = (
 class Scheme:
     """The tensors say which modules are packed, and in what groups. This has only what they can't say."""
 
-    layout: Literal["awq", "gptq", "compressed-tensors", "native", "fp8"]
+    layout: Literal["awq", "gptq", "compressed-tensors", "native", "fp8", "int8", "gguf"]
     zeros_minus_one: bool = False
     reordered: bool = False  # every packed module must come with its inputs' groups
     symmetric: tuple[tuple[str, bool], ...] = ()  # for compressed-tensors: by target, whether zero points may be absent
-    block: tuple[int, int] | None = None  # for FP8: the rows and columns that share a scale, if those are blocks
+    block: tuple[int, int] | None = (
+        None  # for FP8 and int8: the rows and columns that share a scale, if those are blocks
+    )
     group_sizes: tuple[int, ...] = ()  # all that the config states
+    widths: tuple[int, ...] = (4,)  # the bits that a packed module may have
 
     def needs_zeros(self, module: str) -> bool:
         """A checkpoint's patterns are not run. Where they could decide, zero points are required."""
@@ -48,18 +51,24 @@ def parse_scheme(settings: Any) -> Scheme | None:
     if method not in _PARSERS:
         raise CheckpointError(f"checkpoints quantised with {brief(named)} are not implemented; {_FIX}")
     try:
-        return replace(_PARSERS[method](settings), group_sizes=tuple(sorted(set(_group_sizes(settings)))))
+        group_sizes = tuple(sorted(set(_stated(settings, ("group_size", "q_group_size")))))
+        return replace(_PARSERS[method](settings), group_sizes=group_sizes)
     except (AttributeError, KeyError, TypeError):
         raise CheckpointError(f"the quantization_config of this {method} checkpoint is misshapen; repair it") from None
 
 
-def _group_sizes(settings: Mapping[str, Any]) -> Iterator[int]:
+def _stated(settings: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[int]:
     """With those of the modules that have settings of their own."""
     for key, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _group_sizes(value)
-        elif key in ("group_size", "q_group_size") and type(value) is int and value > 0:
+            yield from _stated(value, keys)
+        elif key in keys and type(value) is int and value > 0:
             yield value
+
+
+def _widths(settings: Mapping[str, Any]) -> tuple[int, ...]:
+    stated = {bits for bits in _stated(settings, ("bits", "num_bits")) if bits in (4, 8)}
+    return tuple(sorted(stated)) or (4,)
 
 
 def _require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
@@ -77,12 +86,12 @@ def _awq(settings: Mapping[str, Any]) -> Scheme:
 
 def _gptq(settings: Mapping[str, Any]) -> Scheme:
     formats = ("gptq", "gptq_v2")
-    _require(settings, bits=(4,), checkpoint_format=formats, format=formats, pack_dtype=("int32",))
+    _require(settings, bits=(4, 8), checkpoint_format=formats, format=formats, pack_dtype=("int32",))
     _require(settings, is_marlin_format=(False,), adapter=(), rotation=())
     for override in (settings.get("dynamic") or {}).values():
-        _require(override or {}, bits=(4,))
+        _require(override or {}, bits=(4, 8))
     version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
-    return Scheme("gptq", zeros_minus_one=version.lower() == "gptq", reordered=bool(settings.get("desc_act")))
+    return Scheme("gptq", version.lower() == "gptq", reordered=bool(settings.get("desc_act")), widths=_widths(settings))
 
 
 def _auto_round(settings: Mapping[str, Any]) -> Scheme:
@@ -136,7 +145,17 @@ def _compressed_fp8(settings: Mapping[str, Any]) -> Scheme:
     return Scheme("fp8", block=blocks.pop() if blocks else None)
 
 
+def _compressed_int8(settings: Mapping[str, Any]) -> Scheme:
+    _require(settings, transform_config=())
+    _require(settings.get("sparsity_config") or {}, format=("dense",))
+    for group in (settings.get("config_groups") or {}).values():
+        _require(group["weights"], num_bits=(8,), type=("int",), symmetric=(True,), strategy=("tensor", "channel"))
+    return Scheme("int8")
+
+
 def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
+    if settings.get("format") == "int-quantized":
+        return _compressed_int8(settings)
     if settings.get("format") in ("float-quantized", "naive-quantized"):
         return _compressed_fp8(settings)
     _require(settings, format=("pack-quantized",), transform_config=(), kv_cache_scheme=())
@@ -145,10 +164,10 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
     symmetric = []
     for group in groups:
         _require(group, format=("pack-quantized",), input_activations=(), output_activations=())
-        _require(group.get("weights"), num_bits=(4,), type=("int",), strategy=("group", "channel"))
+        _require(group.get("weights"), num_bits=(4, 8), type=("int",), strategy=("group", "channel"))
         symmetric += [(str(t), group["weights"].get("symmetric", True)) for t in group.get("targets") or ["Linear"]]
     reordered = bool(groups) and all(group["weights"].get("actorder") in ("group", "dynamic", True) for group in groups)
-    return Scheme("compressed-tensors", reordered=reordered, symmetric=tuple(symmetric))
+    return Scheme("compressed-tensors", reordered=reordered, symmetric=tuple(symmetric), widths=_widths(settings))
 
 
 _PARSERS = {

@@ -21,7 +21,7 @@ import safetensors
 from ..model.base.errors import CheckpointError, brief, explain
 from .files import MANIFEST, Source
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds to version 1: modules in other codings, and turns
 ORBAX_FOLDER = "orbax"
 WHOLE_FILE = "model.safetensors"
 _CLOCK_STEP = 0.05  # seconds: more than a tick of the clock that stamps files
@@ -128,7 +128,7 @@ def shards(source: Source) -> list[Path]:
         if not (source.folder / name).is_file():
             raise CheckpointError(
                 f"{source.folder / name} is missing; download it again. "
-                "Only safetensors weights are read: convert .bin, .pt or GGUF files first"
+                "Only safetensors weights are read: convert .bin or .pt files first"
             )
     return [source.folder / name for name in names]
 
@@ -150,12 +150,12 @@ class _Listed(pydantic.BaseModel):
 def read_manifest(source: Source) -> dict[str, _Listed]:
     path = source.folder / MANIFEST
     manifest = source.json(MANIFEST)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+    if (version := manifest.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         fix = (
             "upgrade headrace to open it" if isinstance(version, int) and version > FORMAT_VERSION else "it is damaged"
         )
         raise CheckpointError(
-            f"{path} has format version {brief(version)}, and this release reads {FORMAT_VERSION}; {fix}"
+            f"{path} has format version {brief(version)}, and this release reads up to {FORMAT_VERSION}; {fix}"
         )
     try:
         return pydantic.TypeAdapter(dict[str, _Listed]).validate_python(manifest.get("tensors"))

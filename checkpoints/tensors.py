@@ -15,18 +15,25 @@ from jax.typing import DTypeLike
 
 from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig
-from ..model.weights.formats import Fetch, WeightFormat
-from ..model.weights.int4 import Rounded
-from ..model.weights.specs import EMBEDDING, HEAD, Spec, describe_draft_head, specs
-from . import fp8
+from ..model.weights import matrices
+from ..model.weights.building import Fetch
+from ..model.weights.coded import Coding
+from ..model.weights.formats import WeightFormat
+from ..model.weights.matrices import OnHost, Rows
+from ..model.weights.specs import EMBEDDING, HEAD, LAYER_EMBEDDING, Spec, describe_draft_head, specs
+from . import fp8, native
 from .checkpoint import Checkpoint
-from .fp8 import Fp8Module
+from .files import Source
+from .fp8 import Fp8Module, Int8Module
 from .names import is_spare, is_unused, own_name
-from .packed import SUFFIXES, PackedModule, to_dense
+from .native import NativeModule
+from .packed import SUFFIXES, PackedModule
 from .schemes import Scheme
 from .stores import FLOATS, Entry, OrbaxStore, SafetensorsStore, stamp, weight_files
 
 _FIX = "check that config.json and the weights belong together, and that every shard is there"
+
+Module = PackedModule | NativeModule | Int8Module
 
 
 class _Part(NamedTuple):
@@ -47,15 +54,15 @@ class Tensors:
         config = checkpoint.config
         assert source is not None
         self._folder = source.folder
-        native = scheme and scheme.layout == "native"
+        is_native = scheme and scheme.layout == "native"
         self.files = weight_files(source)
-        self._store = OrbaxStore(source) if native else SafetensorsStore(self.files)
+        self._store = OrbaxStore(source) if is_native else SafetensorsStore(self.files)
         self.stamp = stamp(self.files)
         self._scheme = scheme
         self.label = source.repository or source.folder.name
         entries = self._by_name()
         self._used = [entry for name, entry in entries.items() if not is_unused(name, config)]
-        self._fp8 = self._take_fp8(entries, scheme) if scheme and scheme.layout == "fp8" else {}
+        self._fp8 = self._take_fp8(entries, scheme) if scheme and scheme.layout in ("fp8", "int8") else {}
         self._spare = {name: entry for name, entry in entries.items() if is_spare(name)}
         self._entries = {
             name: entry
@@ -69,7 +76,7 @@ class Tensors:
             )
         draft_specs: list[Spec] = jax.tree.leaves(describe_draft_head(config)) if draft_head else []
         possible = specs(config, True) + draft_specs
-        self._packed = self._take_packed(possible, scheme) if scheme and scheme.layout in SUFFIXES else {}
+        self._packed = self._take_packed(possible, source, scheme) if scheme else {}
         self._parts = {name: part for spec in possible if self._is_fused(spec) for name, part in _parts_of(spec)}
         if checkpoint.embeds and not config.tied_head and not self._has(HEAD):
             config = dataclasses.replace(config, tied_head=True, headless=True)
@@ -80,7 +87,9 @@ class Tensors:
         if self._has(HEAD) and HEAD not in self.names:  # a tied head in 4 bits
             self.names.append(HEAD)
         self._matrices = [name for spec in needed if spec.kind != "vector" for name, _ in spec.tensors]
-        kept = (name for spec in possible if spec.kind in ("projection", "head") for name, _ in spec.tensors)
+        kept = [name for spec in possible if spec.kind in ("projection", "head") for name, _ in spec.tensors]
+        tables = (name for name in (EMBEDDING, LAYER_EMBEDDING) if name in self._packed)
+        kept += [name for name in tables if isinstance(self._packed[name].packing, Coding)]  # int4 has no lookup
         self.packings = {
             name: self._packed[self._stored(name)].packing for name in kept if self._stored(name) in self._packed
         }
@@ -101,11 +110,10 @@ class Tensors:
         entries = (self._entries.get(self._stored(name)) for name in self._matrices if name not in self.packings)
         return all(entry is not None and entry.dtype in ("BF16", *fp8.DTYPES) for entry in entries)
 
-    def read(self, name: str) -> np.ndarray | Rounded:
+    def read(self, name: str) -> OnHost:
         """One tensor, as it is stored. FP8 is decoded."""
         if part := self._parts.get(name):
-            whole = self._read_stored(part.fused, part.expert)
-            return whole.select(operator.itemgetter(part.rows)) if isinstance(whole, Rounded) else whole[part.rows]
+            return matrices.selected(self._read_stored(part.fused, part.expert), operator.itemgetter(part.rows))
         return self._read_stored(EMBEDDING if name == HEAD and not self._has(HEAD) else name)
 
     def hold_spare(self) -> None:
@@ -119,15 +127,17 @@ class Tensors:
             yield name, self._fp8[name].decode().astype(jnp.bfloat16) if name in self._fp8 else self._store.read(entry)
 
     def fetcher(self, form: WeightFormat) -> Fetch:
-        def fetch(spec: Spec) -> np.ndarray | Rounded:
-            return self._fetch_packed(spec) if spec.name in form.stored else self._fetch(spec, form.dtype_of(spec))
+        def fetch(spec: Spec) -> OnHost:
+            if spec.name in form.stored:
+                return matrices.joined([self.read(name) for name, _ in spec.tensors])
+            return self._fetch(spec, form.dtype_of(spec))
 
         return fetch
 
-    def _fetch_packed(self, spec: Spec) -> Rounded:
-        decoded: list[Any] = [self.read(name) for name, _ in spec.tensors]
-        q, scales, zeros = (np.concatenate([each[i] for each in decoded]) for i in range(3))
-        return Rounded(q, scales, zeros, decoded[0].order)
+    def dense(self, spec: Spec) -> np.ndarray:
+        """With no loss, in as few bytes as that takes."""
+        narrow = spec.kind != "vector" and self.all_bfloat16 and not self.packings
+        return self._fetch(spec, jnp.bfloat16 if narrow else np.float32)
 
     def _fetch(self, spec: Spec, dtype: DTypeLike) -> np.ndarray:
         # Whole pages of its own: a CPU device takes them over with no copy, and they leave no hole in the heap.
@@ -136,11 +146,11 @@ class Tensors:
         start = 0
         for name, (rows, *_) in spec.tensors:
             tensor = self.read(name)
-            array[start : start + rows] = to_dense(tensor) if isinstance(tensor, Rounded) else tensor
+            array[start : start + rows] = matrices.to_dense(tensor) if isinstance(tensor, Rows) else tensor
             start += rows
         return array
 
-    def _read_stored(self, name: str, index: int | None = None) -> np.ndarray | Rounded:
+    def _read_stored(self, name: str, index: int | None = None) -> OnHost:
         if name in self._packed:
             return self._packed[name].decode(index)
         if name in self._fp8:
@@ -174,28 +184,41 @@ class Tensors:
         for name, entry in list(entries.items()):
             if name.endswith(fp8.OTHER_SCALES):
                 del entries[name]
-            elif entry.dtype in fp8.DTYPES and len(entry.shape) >= 2:
+            elif entry.dtype in (fp8.DTYPES if scheme.layout == "fp8" else ("I8",)) and len(entry.shape) >= 2:
                 scales = next((name + suffix for suffix in fp8.SCALES if name + suffix in entries), None)
                 if scales is None:
-                    raise CheckpointError(f"tensor {entry.name} of {entry.path} is FP8, and lacks its scales; {_FIX}")
+                    raise CheckpointError(
+                        f"tensor {entry.name} of {entry.path} has 8 bits, and lacks its scales; {_FIX}"
+                    )
                 modules[name] = Fp8Module(entry, entries.pop(scales), scheme.block, self._store.read)
         return modules
 
-    def _take_packed(self, possible: list[Spec], scheme: Scheme) -> dict[str, PackedModule]:
+    def _take_packed(self, possible: list[Spec], source: Source, scheme: Scheme) -> dict[str, Module]:
         """Releases are only partly quantised, and their lists of skipped modules follow no common rule."""
-        modules = {}
+        modules: dict[str, Module] = {}
         entries = self._entries
+        read = self._store.read
+        is_native = scheme.layout == "native"
+        stated = native.read_stated(source) if is_native else {}
+        suffixes = native.SUFFIXES if is_native else tuple(filter(None, SUFFIXES.get(scheme.layout, ())))
         for name, shape in (tensor for spec in possible for tensor in (*spec.tensors, spec.fused) if tensor):
             if name in entries:
+                if name in self._fp8 and entries[name].dtype == "I8" and entries[name].shape == shape:
+                    modules[name] = Int8Module(entries.pop(name), self._fp8[name], read)
                 continue
             if len(shape) == 2:
-                names = {suffix: name.removesuffix("weight") + suffix for suffix in SUFFIXES[scheme.layout] if suffix}
+                names = {suffix: name.removesuffix("weight") + suffix for suffix in suffixes}
             elif len(shape) == 3 and scheme.layout == "compressed-tensors":  # `gate_up_proj_packed` has every expert's
-                names = {suffix: name + suffix.removeprefix("weight") for suffix in SUFFIXES[scheme.layout]}
+                names = {suffix: name + suffix.removeprefix("weight") for suffix in suffixes}
             else:
                 continue
-            if own := {suffix: entries.pop(full) for suffix, full in names.items() if full in entries}:
-                modules[name] = PackedModule(scheme, own, shape, self._store.read)
+            own = {suffix: entries.pop(full) for suffix, full in names.items() if full in entries}
+            if own and is_native:
+                modules[name] = NativeModule(
+                    stated.get(name.removesuffix(".weight"), native.Stated()), own, shape, read
+                )
+            elif own:
+                modules[name] = PackedModule(scheme, own, shape, read)
         return modules
 
     def _settle_head(self, config: ModelConfig) -> ModelConfig:
@@ -205,11 +228,15 @@ class Tensors:
             return config
         if not self._has(EMBEDDING):
             entries[EMBEDDING] = entries.pop(HEAD)
-        elif EMBEDDING in entries and np.array_equal(self._read_stored(HEAD), self._read_stored(EMBEDDING)):
+        elif EMBEDDING in entries and self._tables_are_equal():
             del entries[HEAD]
         else:
             return dataclasses.replace(config, tied_head=False)
         return config
+
+    def _tables_are_equal(self) -> bool:
+        head, embedding = (np.asarray(self._read_stored(name)) for name in (HEAD, EMBEDDING))
+        return np.array_equal(head, embedding)
 
     def _check(self, needed: list[Spec]) -> None:
         expected: dict[str, tuple[int, ...]] = {}

@@ -11,11 +11,15 @@ import numpy as np
 
 from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig
-from ..model.weights import int4
-from ..model.weights.formats import Fetch, WeightFormat, exact_in_bfloat16
-from ..model.weights.int4 import Int4Weight, Rounded
+from ..model.weights import building, int4, matrices
+from ..model.weights.building import Fetch
+from ..model.weights.coded import Coded, Coding
+from ..model.weights.formats import Packing, WeightFormat, exact_in_bfloat16
+from ..model.weights.int4 import Int4Weight
+from ..model.weights.matrices import OnHost, Packed, Rows
 from ..model.weights.params import Params
 from ..model.weights.specs import EMBEDDING, HEAD, Spec, arrays, describe, specs
+from ..model.weights.turns import TurnKind
 from .names import is_unused, own_name
 
 _FLAX_NAMES = {"kernel": "weight", "embedding": "weight", "scale": "weight"}
@@ -49,7 +53,7 @@ class WeightTree:
 
     def _settle_tied_head(self) -> None:
         spec, head, transposed = self._where[HEAD]
-        if isinstance(head, Int4Weight):
+        if isinstance(head, Packed):
             return
         if EMBEDDING not in self._where:
             self._where[EMBEDDING] = Spec(((EMBEDDING, spec.shape),), "matrix"), head, transposed
@@ -104,19 +108,16 @@ class WeightTree:
             dtype = form.dtype_of(spec)
             whole = holder.tensors == spec.tensors and not transposed
             packing = form.packing_of(spec)
-            if isinstance(array, Int4Weight):
-                layout = array.group_size, array.order is not None, array.dtype
-                if whole and packing and layout == (packing.group, bool(packing.order), dtype):
+            if isinstance(array, Packed):
+                if whole and packing and array.dtype == dtype and _is_packed_as(array, packing):
                     return copy(array)
             elif whole:
                 return copy(_on_one_device(array)).astype(dtype)
-            if whole:  # in another packing
-                return int4.dequantize(array).astype(dtype)
             return jnp.concatenate([copy(self._dense(name)).astype(dtype) for name, _ in spec.tensors])
 
         return fetch
 
-    def patcher(self, form: WeightFormat, current: Callable[[Spec], np.ndarray | Rounded]) -> Fetch:
+    def patcher(self, form: WeightFormat, current: Callable[[Spec], OnHost]) -> Fetch:
         """Like `fetcher`. The tensors that it lacks stay bit for bit as they are in a spec's `current` array."""
         fetch_whole = self.fetcher(form)
 
@@ -125,7 +126,7 @@ class WeightTree:
                 return fetch_whole(spec)
             dtype = form.dtype_of(spec)
             old = current(spec)
-            patched: Any = old.select(np.array) if isinstance(old, Rounded) else np.array(old, dtype)
+            patched: Any = old.select(np.array) if isinstance(old, Rows) else np.array(old, dtype)
             start = 0
             for name, (rows, *_) in spec.tensors:
                 if self.has(name):
@@ -145,7 +146,7 @@ class WeightTree:
 
     def _dense(self, name: str) -> Any:
         spec, array, transposed = self._where[name]
-        array = int4.dequantize(array) if isinstance(array, Int4Weight) else _on_one_device(array)
+        array = matrices.dequantize(array) if isinstance(array, Packed) else _on_one_device(array)
         array = array.T if transposed else array
         start = 0
         for other, (rows, *_) in spec.tensors:
@@ -192,20 +193,37 @@ def _from_torch(given: str, array: Any) -> Any:
         raise CheckpointError(f"{given} can't be read as floats on the host: {error}") from None
 
 
-def _put_rows(whole: np.ndarray | Rounded, rows: slice, name: str, new: jax.Array) -> None:
-    if not isinstance(whole, Rounded):
+def _is_packed_as(weight: Packed, packing: Packing | Coding) -> bool:
+    rotations = [each and each.rotation for each in (weight.turn, packing.turn)]
+    if (weight.order is not None) != bool(packing.order) or rotations[0] != rotations[1]:
+        return False
+    if isinstance(weight, Coded):
+        return isinstance(packing, Coding) and weight.coding == packing.bare
+    return isinstance(packing, Packing) and weight.group_size == packing.group
+
+
+def _put_rows(whole: OnHost, rows: slice, name: str, new: jax.Array) -> None:
+    if not isinstance(whole, Rows):
         whole[rows] = new
         return
     if not jnp.isfinite(new).all():
         raise CheckpointError(f"tensor {name} holds NaN or infinity, so the weights are damaged")
-    group = whole.q.shape[1] // whole.scales.shape[1]
-    rounded = int4.unpack(int4.quantize(new if whole.order is None else new[:, whole.order], group))
-    for field, values in zip(whole[:3], rounded[:3], strict=True):
+    turn = TurnKind(whole.turn.rotation) if whole.turn else None
+    packing: Packing | Coding
+    if isinstance(whole, Coded):
+        packing = whole.coding._replace(turn=turn)
+    else:
+        packing = Packing(whole.shape[1] // whole.scales.shape[1], None, turn)
+    ordered = new if whole.order is None else new[:, whole.order]
+    made = building.rounded(ordered, packing, new.dtype, whole.turn.scales if whole.turn else None)
+    for field, values in zip(
+        whole.arrays, (int4.unpack(made) if isinstance(made, Int4Weight) else made).arrays, strict=True
+    ):
         field[rows] = values
 
 
 def _check_array(given: str, array: Any, shape: tuple[int, ...]) -> None:
-    if not isinstance(array, jax.Array | np.ndarray | Int4Weight) or not jnp.issubdtype(array.dtype, jnp.floating):
+    if not isinstance(array, jax.Array | np.ndarray | Packed) or not jnp.issubdtype(array.dtype, jnp.floating):
         kind = getattr(array, "dtype", type(array).__name__)
         raise CheckpointError(f"{given} must be a JAX, NumPy or torch array of floats, not {kind}")
     if isinstance(array, jax.Array) and array.is_deleted():

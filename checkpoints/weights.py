@@ -15,7 +15,9 @@ from jax.typing import DTypeLike
 
 from ..model.base.errors import CheckpointError, OptionError, brief
 from ..model.config import ModelConfig
-from ..model.weights.formats import Fetch, WeightFormat, build_params
+from ..model.weights.building import Fetch, build_params
+from ..model.weights.folding import folded
+from ..model.weights.formats import WeightFormat
 from ..model.weights.params import Params
 from ..model.weights.specs import Spec
 from . import saving
@@ -31,14 +33,17 @@ def load_params(
     quantization: str | None = None,
     revision: str | None = None,
 ) -> Params:
-    """The weights of a Hub name or a folder, for the functions of `headrace.model`. The options are `LLM`'s."""
+    """The weights of a Hub name or a folder, for the functions of `headrace.model`. The options are `LLM`'s.
+
+    It has no tokenizer to calibrate with, so it rounds to nearest.
+    """
     chosen = next((each for each in (jnp.float32, jnp.bfloat16) if dtype in (each, each.dtype.name)), None)
-    if chosen is None or quantization not in (None, "int4"):
+    if chosen is None or quantization not in (None, "int4", "int8"):
         raise OptionError(
-            f"dtype is float32 or bfloat16, and quantization None or 'int4'; got {brief((dtype, quantization))}"
+            f"dtype is float32 or bfloat16, and quantization None, 'int4' or 'int8'; got {brief((dtype, quantization))}"
         )
     tensors = Tensors(open_checkpoint(model if isinstance(model, str) else os.path.abspath(model), revision))
-    form = WeightFormat(chosen, quantization == "int4", stored=tensors.packings)
+    form = WeightFormat(chosen, quantization == "int4", stored=tensors.packings, int8=quantization == "int8")
     return build_params(tensors.config, form, tensors.fetcher(form))
 
 
@@ -69,7 +74,10 @@ def save_params(
         )
     WeightTree(params, params.config)  # it checks every shape
     has_more = "text_config" in origin.settings or origin.settings.get("mtp_num_hidden_layers")
-    tensors = itertools.chain(saving.tensors_of(params), Tensors(origin).spare() if has_more else ())
+    tensors = itertools.chain(
+        saving.tensors_of(folded(params) if format == "safetensors" else params),
+        Tensors(origin).spare() if has_more else (),
+    )
     saving.save(tensors, params.config, origin, origin.source, folder, overwrite, format)
 
 

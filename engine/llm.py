@@ -60,7 +60,7 @@ class LLM(LikeVllm):
 
     def __repr__(self) -> str:
         engine = self._engine
-        weights = "int4" if engine.weights.form.any_int4 else np.dtype(engine.weights.form.dtype).name
+        weights = engine.weights.form.label or np.dtype(engine.weights.form.dtype).name
         state = f": {status}" if (status := engine.weights.status.value) else ""
         return f"LLM({self._opened.name!r}, {weights}, max_model_len={self.max_model_len}{state})"
 

@@ -23,7 +23,7 @@ from .cache import CPU_BLOCK_SIZE, GPU_BLOCK_SIZE, Batch, RecurrentState, Replay
 from .config import Activation, AttentionConfig, LayerConfig, ModelConfig
 from .weights.adapters import NO_ADAPTER
 from .weights.formats import WeightFormat
-from .weights.int4 import Int4Weight, Weight
+from .weights.matrices import Plain, Weight
 from .weights.params import Attention, DeltaNet, Experts, Linear, LowRank
 
 # How a program repeats its steps. On a GPU, XLA waits for the host at each loop or conditional that data decides,
@@ -118,13 +118,18 @@ class Backend(ABC):
 
     # How weights and activations are held
 
-    def lay_out(self, weight: jax.Array | Int4Weight, form: WeightFormat, is_head: bool) -> Weight:
-        """A dense or int4 matrix as the operations below want it: unchanged, or as a `LaidOut`."""
+    def lay_out(self, weight: Plain, form: WeightFormat, is_head: bool) -> Weight:
+        """A matrix as the operations below want it: unchanged, or as a `LaidOut`."""
         return weight
 
     @property
     def widens_weights(self) -> bool:
         """Whether it makes use of `WeightFormat.narrow`."""
+        return False
+
+    @property
+    def applies_turns(self) -> bool:
+        """Whether its products turn their inputs at no cost, so that nothing is gained by `folding`."""
         return False
 
     @property

@@ -39,7 +39,7 @@ class Journal:
         def flat() -> Arrays:
             return {
                 f"{tensor}/{i}": array
-                for tensor, (q, scales, zeros, _) in make().items()
+                for tensor, (q, scales, zeros, *_) in make().items()
                 for i, array in enumerate((q, scales.view(np.uint16), zeros))
             }
 

@@ -25,9 +25,9 @@ from ...model.kernels.xla.norm import rms_norm
 from ...model.layers.inputs import layer_inputs
 from ...model.weights.formats import WeightFormat
 from ...model.weights.int4 import Rounded
+from ...model.weights.matrices import joined, to_dense
 from ...model.weights.params import Layer, LayerInputs, Linear
 from ...model.weights.specs import EMBEDDING, HEAD, describe
-from ..packed import to_dense
 from ..tensors import Tensors
 from . import rounding, tuning
 
@@ -179,7 +179,7 @@ class Quantizer:
 
         starts = range(0, len(head), _HEAD_ROWS)
         pieces = [remember(f"head-{start}", functools.partial(tune, start))[HEAD] for start in starts]
-        return Rounded(*(np.concatenate([piece[i] for piece in pieces]) for i in range(3)))
+        return joined(pieces)
 
     def _round(
         self,

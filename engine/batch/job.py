@@ -222,6 +222,13 @@ class Job:
     def _check_rounding(self, store: Output, engine: Engine | None) -> None:
         if store.rounding is None:
             return
+        began = self._rounding_of(store)
+        method = engine.weights.form.rounding if engine else self._opened.options.rounding
+        if began and method not in (None, began):
+            raise BatchError(
+                f"can't resume {store.path}: rounding was {began!r} and is now {method!r}; "
+                f"set rounding={began!r}, or set overwrite to start again"
+            )
         for name in _ROUNDING:
             was = bool(store.rounding.get(name))
             now = True if engine and engine.backend.rounding[name] else getattr(self._opened.options, name)
@@ -235,7 +242,14 @@ class Job:
     def _engine_options(self, store: Output) -> EngineOptions:
         """A job that resumes rounds nothing that it didn't round when it began."""
         off = [] if store.rounding is None else [name for name in _ROUNDING if not store.rounding.get(name)]
-        return self._opened.options.clone(**dict.fromkeys(off, False))
+        began = self._rounding_of(store)
+        return self._opened.options.clone(**dict.fromkeys(off, False), **{"rounding": began} if began else {})
+
+    def _rounding_of(self, store: Output) -> str | None:
+        """How a job that resumes has rounded its weights. One that doesn't say began before there was a choice."""
+        if store.rounding is None or not self._opened.options.quantization:
+            return None
+        return store.facts.get("rounding", "nearest")
 
     def _allowed_rounding(self) -> dict[str, bool]:
         """What the options allow, for a job that has no engine in this process to ask."""

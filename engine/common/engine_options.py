@@ -31,9 +31,10 @@ RELEASES = {
     "gptq_marlin": ("gptq",),
     "auto-round": ("awq", "gptq"),
     "moe_wna16": ("awq", "gptq"),
-    "compressed-tensors": ("compressed-tensors", "fp8"),
+    "compressed-tensors": ("compressed-tensors", "fp8", "int8"),
     "fp8": ("fp8",),
     "modelopt": ("fp8",),
+    "gguf": ("gguf",),
 }
 
 
@@ -69,14 +70,19 @@ class EngineOptions(Options):
         default="auto", description="auto is bfloat16 on a GPU. A CPU computes in float32, on the weights as they come."
     )
     quantization: str | None = Field(
-        default=None, description="int4 rounds the weights while loading. awq, gptq or fp8 only say what a release is."
+        default=None,
+        description="int4 or int8 rounds the weights while loading. awq, gptq, fp8 or gguf only say what a release is.",
+    )
+    rounding: Literal["rotated", "scaled", "nearest"] | None = Field(
+        default=None,
+        description="The first two calibrate, and lose less. Unset: rotated on a CPU, and for int4 on a GPU scaled.",
     )
     group_size: Literal[128, 64, 32] | None = Field(
-        default=None, description="Inputs that share an int4 scale. Unset: the largest that divides each matrix."
+        default=None, description="Inputs that share a scale. Unset: the largest that divides each matrix."
     )
-    quantize_head: bool = Field(default=False, description="With int4, round the output head too.")
+    quantize_head: bool = Field(default=False, description="With int4 or int8, round the output head too.")
     keep_dense: list[Annotated[str, Field(min_length=1, strict=True)]] = Field(
-        default=[], description="With int4, modules to leave as they are, such as down_proj or layers.0."
+        default=[], description="With int4 or int8, modules to leave as they are, such as down_proj or layers.0."
     )
     max_model_len: Int | None = Field(
         default=None,
@@ -143,10 +149,12 @@ class EngineOptions(Options):
         default=None, ge=1, le=256, description="For the native kernels. Unset: the cores that this process may use."
     )
     int8_head: bool | None = Field(
-        default=None, description="Products read an 8-bit copy of the head. Unset: with int4, unless in float32."
+        default=None,
+        description="Products read an 8-bit copy of the head. Unset: with rounded weights, unless in float32.",
     )
     int8_activations: bool | None = Field(
-        default=None, description="Native int4 products round their inputs to 8 bits. Unset: yes, unless in float32."
+        default=None,
+        description="Native products with rounded weights round their inputs to 8 bits. Unset: yes, unless in float32.",
     )
     speculative_config: SpeculativeConfig | None = Field(
         default=None,
@@ -171,8 +179,10 @@ class EngineOptions(Options):
     @field_validator("quantization")
     @classmethod
     def _known_quantization(cls, name: str | None) -> str | None:
-        if name is not None and name.lower() not in ("int4", *RELEASES):
-            raise ValueError(f"use int4 to round the weights, or leave it unset for a release in {', '.join(RELEASES)}")
+        if name is not None and name.lower() not in ("int4", "int8", *RELEASES):
+            raise ValueError(
+                f"use int4 or int8 to round the weights, or leave it unset for a release in {', '.join(RELEASES)}"
+            )
         return name and name.lower()
 
     @field_validator(*SIZES, mode="before")
@@ -230,8 +240,8 @@ class EngineOptions(Options):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in ("group_size", "quantize_head", "keep_dense"):
-            if getattr(self, name) and self.quantization != "int4":
+        for name in ("rounding", "group_size", "quantize_head", "keep_dense"):
+            if getattr(self, name) and self.quantization not in ("int4", "int8"):
                 raise ValueError(f"{name} applies to rounding weights; set quantization='int4' too")
         if self.lora_modules and self.enable_lora is False:
             raise ValueError("lora_modules needs enable_lora; leave that unset")

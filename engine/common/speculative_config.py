@@ -32,7 +32,7 @@ class SpeculativeConfig(Options):
     prompt_lookup_max: Int | None = Field(default=None, ge=1, le=MAX_LOOKUP)
     model: str | None = Field(default=None, min_length=1)
     revision: str | None = None
-    quantization: Literal["int4"] | None = None
+    quantization: Literal["int4", "int8"] | None = None
     max_model_len: Int | None = Field(default=None, ge=2)
     draft_tensor_parallel_size: Int | None = Field(default=None, ge=1)
     draft_sample_method: Literal["probabilistic", "greedy"] | None = None

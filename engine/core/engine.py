@@ -52,7 +52,7 @@ class Engine:
             cache_folder.trim()
             cache_folder.keep_programs()
             devices = Mesh.choose(options.tensor_parallel_size, mesh, mesh_axis)
-            setup = plan(opened.checkpoint, options, devices, opened.draft_checkpoint)
+            setup = plan(opened.checkpoint, options, devices, opened.draft_checkpoint, opened.sample)
             log.info("%s", setup)
             speculator = Speculator(setup.layout, options.speculative_config) if options.speculative_config else None
             with out_of_memory_explained():
@@ -110,13 +110,13 @@ class Engine:
     def params(self) -> Params:
         """In the plain layout. Where that takes a copy, the copy lasts for as long as a caller keeps it."""
         with self.lock:
-            held = self.weights.models.params
+            held = self.weights.params
         with out_of_memory_explained(), Mesh.scope():
             return self.weights.shown(held)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool, format: saving.Format, text_only: bool) -> None:
         with self.lock:
-            held = self.weights.held()
+            held = self.weights.held(for_export=format == "safetensors")
         origin = self.opened.checkpoint, self.opened.tokenizer_source
         spare = [] if text_only else self._spare_tensors()
         tensors = itertools.chain(held.tensors(), spare)
@@ -160,7 +160,8 @@ class Engine:
         """What decides results, and shows neither in the options nor in the model's files."""
         with self.lock:
             self.loop.check_available()
-            return {
+            rounding = {"rounding": self.weights.form.rounding} if self.opened.options.quantization else {}
+            return rounding | {
                 "dtype": np.dtype(self.weights.form.dtype).name,
                 "cache_dtype": np.dtype(self.backend.cache_dtype(self.weights.form.dtype)).name,
                 "weights": f"update_weights {self.weights.digest()}" if self.weights.swaps else "the model's files",

@@ -16,6 +16,7 @@ from ...model.config.families import REFERENCE_MODEL
 from ..common.engine_options import RELEASES, EngineOptions
 from ..common.request_options import MAX_STOPS, SamplingParams
 from ..text.grammar import Grammars
+from ..text.sample import sample_ids
 from ..text.tokenizer import Tokenizer, load_tokenizer, synthetic_tokenizer
 from .adapters import AdapterShelf
 from .legacy import legacy_checkpoint
@@ -80,6 +81,10 @@ class OpenedModel:
                 "set generation_config='vllm' to leave out its sampling defaults"
             )
         return self.defaults.params
+
+    def sample(self) -> np.ndarray:
+        """The ids on which rounding calibrates itself."""
+        return sample_ids(self.tokenizer, self.vocab_size)
 
     def tokens_with_text(self) -> np.ndarray:
         """bool [vocab]. A head may have more rows than the tokenizer has pieces."""

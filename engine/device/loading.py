@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...checkpoints.quantize.strengths import Calibration
 from ...checkpoints.tensors import Tensors
 from ...checkpoints.weights import random_fetcher
 from ...model.backend import Backend
 from ...model.config import ModelConfig
-from ...model.weights.formats import Places, Tree, Value, WeightFormat, abstract_described, build_described
-from ...model.weights.int4 import Rounded
+from ...model.weights import matrices
+from ...model.weights.building import Places, Tree, Value, abstract_described, build_described
+from ...model.weights.formats import WeightFormat
 from ...model.weights.params import DraftHead, Params
 from ...model.weights.specs import HEAD, Spec
 from ..common.progress import Progress
@@ -31,6 +33,7 @@ class Loadable(Generic[Tree]):
     form: WeightFormat
     backend: Backend
     places: Places
+    sample: np.ndarray | None = None  # the ids to calibrate on, if the format has turns
 
     @property
     def config(self) -> ModelConfig:
@@ -63,7 +66,22 @@ def _cached_place(weights: Loadable[Tree], mesh: Mesh) -> Path | None:
     if mesh.grid or backend.machine is None or tensors is None or (identity := tensors.identity()) is None:
         return None
     facts = identity, jax.tree.flatten(weights.described), weights.form, backend.rounding["int8_head"], backend.machine
-    return weight_cache.place(f"{tensors.label}-{'int4' if weights.form.any_int4 else 'dense'}", facts)
+    sample = None if weights.sample is None else weights.sample.tolist()
+    return weight_cache.place(f"{tensors.label}-{weights.form.label or 'dense'}", (facts, sample))
+
+
+def _calibrated(weights: Loadable[Tree]) -> dict[str, jax.Array]:
+    """The input scales of the matrices that are to be rounded, by tensor."""
+    form = weights.form
+    config = weights.config
+    pieces = (piece for spec in jax.tree.leaves(weights.described) for piece in form.pieces(spec))
+    rounded = (form.packing_of(piece) for piece in pieces if piece.name not in form.stored)
+    if weights.tensors is None or weights.sample is None or not any(each and each.turn for each in rounded):
+        return {}
+    with Progress("Calibrating", len(config.layers), "layer", keep=False) as bar:
+        scales = Calibration(config, weights.tensors.dense, weights.sample, lambda: bar.update(1)).scales
+    hardware.trim_heap()
+    return scales
 
 
 def _build(weights: Loadable[Tree], mesh: Mesh) -> Tree:
@@ -71,6 +89,7 @@ def _build(weights: Loadable[Tree], mesh: Mesh) -> Tree:
     form = weights.form
     as_stored = dataclasses.replace(form, dtype=jnp.bfloat16) if form.narrow else form
     fetch = weights.tensors.fetcher(as_stored) if weights.tensors else random_fetcher(config, as_stored)
+    scales = _calibrated(weights)
     total = sum(math.prod(spec.shape) for spec in jax.tree.leaves(weights.described))
     with Progress("Loading", total, "weight", keep=False) as bar:
 
@@ -81,13 +100,10 @@ def _build(weights: Loadable[Tree], mesh: Mesh) -> Tree:
             rows, *_ = spec.shape
             if spec.name != HEAD or rows == config.vocab_size:
                 return fetch(spec)
-            whole = cast(
-                np.ndarray | Rounded, fetch(Spec(((HEAD, (config.vocab_size, config.hidden_size)),), spec.kind))
-            )
-            return (
-                whole.select(lambda array: array[:rows].copy()) if isinstance(whole, Rounded) else whole[:rows].copy()
-            )
+            whole = fetch(Spec(((HEAD, (config.vocab_size, config.hidden_size)),), spec.kind))
+            return matrices.selected(whole, lambda array: array[:rows].copy())
 
-        trees = build_described(weights.described, form, fetch_and_count, weights.places, weights.backend.lay_out)
+        arguments = form, fetch_and_count, weights.places, weights.backend.lay_out
+        trees = build_described(weights.described, *arguments, input_scales=lambda spec: scales.get(spec.name))
     hardware.trim_heap()
     return mesh.join(trees)

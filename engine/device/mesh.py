@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.backend import get_default_device
 
 from ...model.base.errors import OptionError, brief
-from ...model.weights.formats import Places
+from ...model.weights.building import Places
 from ...model.weights.parallel import AXIS
 
 SPLIT = jax.P(AXIS)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from ...model.backend import Backend
 from ...model.base.errors import CheckpointError, NotEnoughMemoryError, OptionError
 from ...model.config import ModelConfig
-from ...model.weights.formats import WeightFormat, abstract_params
+from ...model.weights.building import abstract_params
+from ...model.weights.formats import WeightFormat
 from ...sched import Limits
 from ...sched.pools import blocks_behind
 from ..common.engine_options import USUAL_LORA_RANK, EngineOptions
@@ -228,7 +229,7 @@ class Planner:
         if needed <= available:
             return
         fixes = []
-        if not self._form.any_int4:
+        if not self._form.any_packed:
             fixes.append("quantization='int4'")
         if self._backend.cache_dtype(self._form.dtype) == jnp.float32:
             fixes.append("dtype='bfloat16'")

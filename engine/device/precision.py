@@ -1,14 +1,17 @@
 """Chooses the form in which weights are held, and the back end that runs them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
+import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.tensors import Tensors
 from ...model.config import ModelConfig
-from ...model.weights.formats import Packing, WeightFormat, abstract_params, check_split
+from ...model.weights.building import abstract_params
+from ...model.weights.coded import Coding
+from ...model.weights.formats import Packing, Rounding, WeightFormat, check_split
 from ...model.weights.params import Params, size_in_bytes
 from ...model.weights.specs import describe
 from ..common.engine_options import EngineOptions
@@ -18,22 +21,26 @@ from .loading import Loadable
 from .mesh import Mesh
 from .planner import Planner
 
+Sample = Callable[[], np.ndarray]  # gives the ids to calibrate on
+
 
 def choose_format(
     config: ModelConfig,
     options: EngineOptions,
     gpu: bool,
     memory: Memory,
-    stored: Mapping[str, Packing],
+    stored: Mapping[str, Packing | Coding],
     tp_size: int = 1,
 ) -> WeightFormat:
     wide = WeightFormat(
         jnp.float32,
         int4=options.quantization == "int4",
         group_size=options.group_size,
-        int4_head=options.quantize_head,
+        quantize_head=options.quantize_head,
         keep_dense=tuple(options.keep_dense),
         stored=stored,
+        int8=options.quantization == "int8",
+        rounding=options.rounding or _usual_rounding(options, gpu),
     )
     wide.check(config)
     check_split(config, wide, tp_size)
@@ -46,7 +53,16 @@ def choose_format(
     return wide if fits else half
 
 
-def settle(checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, memory: Memory, split: bool) -> Loadable[Params]:
+def _usual_rounding(options: EngineOptions, gpu: bool) -> Rounding:
+    """On a GPU a rotation would take a kernel of its own, where scales fold into the operation before."""
+    if options.quantization and not gpu:
+        return "rotated"  # it also evens out the activations, which int8 loses more by than by its weights
+    return "scaled" if options.quantization == "int4" else "nearest"
+
+
+def settle(
+    checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, memory: Memory, split: bool, sample: Sample
+) -> Loadable[Params]:
     """Unless it is `split`, each device gets all of it."""
     gpu = mesh.devices[0].platform != "cpu"
     tp_size = mesh.tp_size if split else 1
@@ -67,4 +83,6 @@ def settle(checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, memory: M
         elif not Planner(config, form, backend, options, memory, mesh if split else None).holds_context():
             backend = backend.in_bfloat16()  # there is no room for a float32 cache either
     places = mesh.places if split else [(device, 0) for device in mesh.devices]
-    return Loadable(describe(config, form.own_head), tensors, form, backend, places)
+    return Loadable(
+        describe(config, form.own_head), tensors, form, backend, places, sample() if form.any_turned else None
+    )

@@ -15,7 +15,7 @@ from .layout import Layout
 from .loading import DraftLoadable, Loadable, load
 from .mesh import Mesh
 from .planner import Planner
-from .precision import settle
+from .precision import Sample, settle
 from .speculation.methods import choose_drafter
 from .state import DraftWeights
 
@@ -38,8 +38,8 @@ class Setup:
         weights = "bfloat16" if form.narrow else jnp.dtype(form.dtype).name
         cache = jnp.dtype(backend.cache_dtype(form.dtype)).name
         precision = weights if weights == cache else f"{weights} weights in {cache}"
-        if form.any_int4:
-            precision = f"int4 and {precision}"
+        if form.label:
+            precision = f"{form.label} and {precision}"
         devices = self.layout.mesh.devices
         where = devices[0].device_kind
         if len(devices) > 1:
@@ -48,10 +48,12 @@ class Setup:
         return f"{precision} on {where} with {backend}{drafts}: {self.layout}"
 
 
-def plan(checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, draft_checkpoint: Checkpoint | None) -> Setup:
+def plan(
+    checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, draft_checkpoint: Checkpoint | None, sample: Sample
+) -> Setup:
     memory = hardware.measure_memory(mesh.devices, options.gpu_memory_utilization)
-    model = settle(checkpoint, options, mesh, memory, split=bool(mesh.grid))
-    drafter, draft = choose_drafter(model, draft_checkpoint, options, mesh, memory)
+    model = settle(checkpoint, options, mesh, memory, bool(mesh.grid), sample)
+    drafter, draft = choose_drafter(model, draft_checkpoint, options, mesh, memory, sample)
     shapes = draft.shapes() if draft else None
     layout = Planner(model.config, model.form, model.backend, options, memory, mesh, drafter, shapes).plan()
     if layout.max_len == model.config.dual_chunk_from and not options.max_model_len:

@@ -3,14 +3,18 @@
 import dataclasses
 import enum
 import weakref
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 
 from ...checkpoints.fingerprint import digest
+from ...checkpoints.quantize.strengths import Calibration
 from ...checkpoints.trees import WeightTree
 from ...model.base.errors import HeadraceError
-from ...model.weights.formats import WeightFormat, build_described
+from ...model.weights.building import InputScales, build_described
+from ...model.weights.folding import folded
+from ...model.weights.formats import WeightFormat
 from ...model.weights.params import Params, plain
 from ...model.weights.specs import arrays, describe
 from ..common.interrupts import uninterrupted
@@ -57,11 +61,14 @@ class Weights:
         self.form = setup.model.form
         self.status = Status.AWAKE
         self.swaps = 0
-        self._planned = setup.layout.models
+        self._folds = not setup.layout.limits.adapters and not setup.model.backend.applies_turns
         self._mesh = setup.layout.mesh
         self._params: Params | _Stowed[Params] | None = loading.load(setup.model, self._mesh)
         # No swap brings the drafter's back, so they are never dropped.
-        self._draft: DraftWeights | _Stowed[DraftWeights] = setup.load_draft()
+        self._draft: DraftWeights | _Stowed[DraftWeights] = self._fold(setup.load_draft())
+        self._planned = setup.layout.models.replace(draft=self._mesh.shapes_on_each(self._draft))
+        self._sample = setup.model.sample
+        self._folded: Models | None = None
         self._digest: str | None = None
         self._shown: tuple[weakref.ref[Params], weakref.ref[Params]] | None = None  # a tree, and its plain copy
 
@@ -74,20 +81,38 @@ class Weights:
             raise HeadraceError(self.status.value)
 
     @property
-    def models(self) -> Models:
+    def params(self) -> Params:
         """In the back end's layout."""
         self.check_available()
-        return self._planned.replace(params=self._params, draft=self._draft)
+        return cast(Params, self._params)
+
+    @property
+    def models(self) -> Models:
+        """What programs run."""
+        params = self.params
+        if self._folded is None:
+            self._folded = self._planned.replace(params=self._fold(params), draft=self._draft)
+        return self._folded
+
+    def _fold(self, tree: Tree) -> Tree:
+        if not self._folds:
+            return tree
+        with self._mesh.scope():
+            return self._mesh.join([folded(part) for part in self._mesh.parts(tree)])
 
     def shapes(self) -> Models:
         """On one device."""
-        return self._planned.replace(params=self._mesh.shapes_on_each(self._params))
+        return self._planned.replace(params=self._mesh.shapes_on_each(self._fold(self._params)))
 
-    def held(self) -> Held:
-        return Held(self.models.params, self.config, self.form, self._mesh)
+    def held(self, for_export: bool = False) -> Held:
+        """Other engines know no turns."""
+        params = self.params
+        if for_export and self.form.any_turned:
+            params = self._mesh.join([folded(plain(part)) for part in self._mesh.parts(params)])
+        return Held(params, self.config, self.form, self._mesh)
 
     def shown(self, params: Params) -> Params:
-        """Those of `models`, in the plain layout. Any copy lasts for as long as a caller keeps it."""
+        """`params` in the plain layout. Any copy lasts for as long as a caller keeps it."""
         if self._mesh.grid:
             raise HeadraceError("the weights are split over a mesh; load an ordinary tree with load_params")
         earlier = self._shown
@@ -99,7 +124,7 @@ class Weights:
         return copy
 
     def digest(self) -> str:
-        params = self.models.params
+        params = self.params
         if self._digest is None:
             weights = [params] if self._mesh.grid else (weight for _, weight in arrays(params))
             self._digest = digest(leaf for weight in weights for leaf in jax.tree.leaves(weight))
@@ -120,18 +145,24 @@ class Weights:
             form = dataclasses.replace(form, narrow=False)  # for good, so that later swaps compile nothing
         fetch = tree.fetcher(form)
         kept = {}
+        scales: InputScales = lambda spec: None  # noqa: E731
+        if self._sample is not None:
+            scales = Calibration(self.config, tree.fetcher(WeightFormat(jnp.float32)), self._sample)
         if partial:
             assert self._params is not None
             held = Held(_on_device(self._params), self.config, form, self._mesh)
             fetch = tree.patcher(form, held.whole)
+            scales = held.input_scales
             if form == self.form:
                 kept = {spec.name: held.on_each[spec.name] for spec in held.specs if not tree.touches(spec)}
         described = describe(self.config, form.own_head)
-        trees = build_described(described, form, fetch, self._mesh.places, self._planned.backend.lay_out, kept)
+        lay_out = self._planned.backend.lay_out
+        trees = build_described(described, form, fetch, self._mesh.places, lay_out, kept, input_scales=scales)
         return self._mesh.join(trees), form
 
     def swap(self, params: Params, form: WeightFormat) -> None:
         self._params = params
+        self._folded = None
         self.form = form
         self.swaps += 1
         self._digest = None
@@ -159,3 +190,4 @@ class Weights:
             self.status = status
             self._params = params
             self._draft = draft
+            self._folded = None

@@ -16,7 +16,8 @@ from ..config import ModelConfig
 from ..kernels.pallas import Card
 from ..kernels.pallas.tuning import Tuning
 from ..weights import parallel
-from ..weights.formats import WeightFormat, abstract_params
+from ..weights.building import abstract_params
+from ..weights.formats import WeightFormat
 from ..weights.params import Params
 from . import card_checks, card_examples
 from .card_checks import Check, Site
@@ -154,7 +155,7 @@ def _tuned_for(kernels: Iterable[str], card: Card) -> Card:
 def select(wishes: Wishes, device: jax.Device, config: ModelConfig, form: WeightFormat, host: Host) -> Backend:
     """A kernel that can't run is an error under kernels="pallas", and else one warning."""
     tuning = wishes.tuning or Tuning()
-    wanted = wishes.rounds_head(form) and (wishes.int8_head or tuning.int8_head)
+    wanted = wishes.rounds_head(form, config) and (wishes.int8_head or tuning.int8_head)
     int8_head = wanted and bool(min(tuning.most_int8_head_rows, tuning.most_kernel_rows))
     reasons = obstacles(parallel.config_on_each(config, host.tp_size), form, int8_head)
     for name in wishes.disabled_kernels:

@@ -23,7 +23,8 @@ from ..kernels.native import isa
 from ..layers.linear import matmul
 from ..weights import int4
 from ..weights.adapters import NO_ADAPTER
-from ..weights.formats import WeightFormat, build_for_devices
+from ..weights.building import build_for_devices
+from ..weights.formats import WeightFormat
 from ..weights.params import LowRank
 from ..weights.specs import Spec
 from . import verdicts

@@ -27,12 +27,15 @@ from ..kernels.native import (
     rope,
 )
 from ..kernels.native.arithmetic import Arithmetic, Bytes, Floats, Pairs
+from ..kernels.native.codes import CodedBytes, CodedFloats
 from ..kernels.native.ffi import Cpu
 from ..kernels.native.logits import scaled
 from ..kernels.native.panels import PANEL, Panels
 from ..layers.linear import adapted, matmul
+from ..weights.coded import Coded
 from ..weights.formats import WeightFormat
 from ..weights.int4 import Int4Weight
+from ..weights.matrices import Plain
 from ..weights.params import Attention, DeltaNet, Experts, LowRank
 
 
@@ -40,7 +43,7 @@ from ..weights.params import Attention, DeltaNet, Experts, LowRank
 class Native(Backend):
     cpu: Cpu
     bfloat16: bool = False  # the cache is bfloat16, and dense products may round their activations to it
-    int8_activations: bool = False  # int4 products round theirs
+    int8_activations: bool = False  # products with packed weights round theirs
     int8_head: bool = False  # the head has an 8-bit copy, which products read
 
     def __str__(self) -> str:
@@ -55,15 +58,21 @@ class Native(Backend):
     def load_kernels(self, names: Iterable[str]) -> bool:
         return all(ffi.load(name, self.cpu) for name in names)
 
-    def lay_out(self, weight: jax.Array | Int4Weight, form: WeightFormat, is_head: bool) -> Panels:
+    def lay_out(self, weight: Plain, form: WeightFormat, is_head: bool) -> Panels:
         if isinstance(weight, Int4Weight):
             return panels.of_int4(weight)
+        if isinstance(weight, Coded):
+            return panels.of_coded(weight)
         dtype = jnp.dtype(form.dtype)
         exact = panels.of_dense(weight, jnp.bfloat16 if form.narrow else dtype, dtype)
         return exact.replace(int8=panels.rounded_to_int8(weight, dtype)) if is_head and self.int8_head else exact
 
     @property
     def widens_weights(self) -> bool:
+        return True
+
+    @property
+    def applies_turns(self) -> bool:
         return True
 
     @property
@@ -100,6 +109,8 @@ class Native(Backend):
 
     def _arithmetic(self, weight: Panels) -> type[Arithmetic]:
         encoding = weight.format.encoding
+        if encoding == "coded":
+            return CodedBytes if self.int8_activations else CodedFloats
         if encoding == "int4" and self.int8_activations:
             return Bytes
         if encoding == "bfloat16" and self.bfloat16 and self.cpu.isa.has("avx512bf16"):

@@ -11,11 +11,13 @@ from ..backend import Context, Loops, Matrix
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
 from ..kernels.pallas import Card
-from ..kernels.xla import attention, deltanet, experts, linear
+from ..kernels.xla import attention, deltanet, experts
 from ..weights import int8
+from ..weights.coded import Coded
 from ..weights.formats import WeightFormat
 from ..weights.int4 import TILE_OUT, Int4Weight
 from ..weights.int8 import WithInt8
+from ..weights.matrices import Packed, as_stored_takes
 from ..weights.params import Attention, DeltaNet, Experts
 from .xla import Xla
 
@@ -41,7 +43,11 @@ class Pallas(Xla):
         return tuning.lazy_records if "delta_step" in self.kernels and rows >= tuning.fewest_lazy_rows else 0
 
     def lay_out(self, weight: Matrix, form: WeightFormat, is_head: bool) -> Matrix:
-        return int8.with_copy(weight.astype(form.dtype)) if is_head and self.int8_head else weight
+        return (
+            int8.with_copy(weight.astype(form.dtype))
+            if is_head and self.int8_head and not isinstance(weight, Packed)
+            else weight
+        )
 
     @property
     def rounding(self) -> dict[str, bool]:
@@ -78,7 +84,7 @@ class Pallas(Xla):
             return super().partial_sums(x, weight, dtype)
         from ..kernels.pallas import int4_matmul
 
-        return int4_matmul.partial_sums(*linear.in_order(x, weight), self.card)
+        return int4_matmul.partial_sums(*as_stored_takes(x, weight), self.card)
 
     def swiglu(
         self, x: jax.Array, weight: Matrix, live: jax.Array | None = None, activation: Activation = "silu"
@@ -87,10 +93,10 @@ class Pallas(Xla):
             return super().swiglu(x, weight, live, activation)
         from ..kernels.pallas import int4_matmul
 
-        return int4_matmul.swiglu(*linear.in_order(x, weight), self.card, activation)
+        return int4_matmul.swiglu(*as_stored_takes(x, weight), self.card, activation)
 
     def experts(self, p: Experts, scores: jax.Array, x: jax.Array, context: Context) -> jax.Array:
-        if "experts" not in self.kernels:
+        if "experts" not in self.kernels or any(isinstance(each.weight, Coded) for each in (p.gate_up, p.down)):
             return super().experts(p, scores, x, context)
         from ..kernels.pallas.experts import fewest_rows, grouped
 

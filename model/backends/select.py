@@ -30,18 +30,18 @@ def select_backend(wishes: Wishes, device: jax.Device, config: ModelConfig, form
     ):
         if not applies and (options := wishes.among(*names)):
             raise OptionError(f"{options[0]} applies to {owner}, not to {where}; leave it unset")
-    if wishes.int8_head and form.own_head:
-        raise OptionError("int8_head rounds a dense head, and this one is in 4 bits; leave it unset")
+    if wishes.int8_head and form.packed_head(config):
+        raise OptionError("int8_head rounds a dense head, and this one is rounded already; leave it unset")
     if native:
-        return _native(wishes, form, host)
+        return _native(wishes, config, form, host)
     if wishes.kernels == "xla":
         return Xla(gpu=gpu)
     return cards.select(wishes, device, config, form, host)
 
 
-def _native(wishes: Wishes, form: WeightFormat, host: Host) -> Backend:
-    if wishes.int8_activations and not form.any_int4:
-        raise OptionError("int8_activations applies to int4 weights; set quantization='int4' too")
+def _native(wishes: Wishes, config: ModelConfig, form: WeightFormat, host: Host) -> Backend:
+    if wishes.int8_activations and not form.any_packed:
+        raise OptionError("int8_activations applies to rounded weights; set quantization='int4' too")
     if problem := _native_obstacle(host.folder):
         options = wishes.among("num_threads", "int8_head", "int8_activations")
         if wishes.kernels == "native" or options:
@@ -61,7 +61,7 @@ def _native(wishes: Wishes, form: WeightFormat, host: Host) -> Backend:
         cpu=Cpu(isa.choose(), threads, host.devices, folder=folder),
         bfloat16=wishes.dtype == "bfloat16",
         int8_activations=wishes.may_round(form) if wishes.int8_activations is None else wishes.int8_activations,
-        int8_head=wishes.rounds_head(form),
+        int8_head=wishes.rounds_head(form, config),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..config import ModelConfig
 from ..kernels.pallas.tuning import Tuning
 from ..weights.formats import WeightFormat
 from ..weights.specs import HEAD
@@ -26,12 +27,12 @@ class Wishes(NamedTuple):
 
     def may_round(self, form: WeightFormat) -> bool:
         """Whether 8 bits are the default."""
-        return form.any_int4 and self.dtype != "float32"
+        return form.any_packed and self.dtype != "float32"
 
-    def rounds_head(self, form: WeightFormat) -> bool:
+    def rounds_head(self, form: WeightFormat, config: ModelConfig) -> bool:
         if self.int8_head is not None:
             return self.int8_head
-        return self.may_round(form) and not form.own_head and not form.keeps_dense(HEAD)
+        return self.may_round(form) and not form.packed_head(config) and not form.keeps_dense(HEAD)
 
 
 class Host(NamedTuple):

@@ -10,8 +10,9 @@ from ..backend import Backend, Context, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
 from ..kernels.xla import attention, deltanet, experts, linear, norm, rope
+from ..weights.coded import Coded
 from ..weights.formats import WeightFormat
-from ..weights.int4 import Int4Weight
+from ..weights.matrices import Plain, dequantize, selected
 from ..weights.params import Attention, DeltaNet, Experts, LowRank
 from ..weights.specs import specs
 
@@ -32,10 +33,10 @@ class Xla(Backend):
             floats += places * (3 * config.hidden_size + e.width) + 6 * e.width * config.hidden_size
         if d:
             floats += 4 * deltanet.rows_at_once(self.gpu) * d.value_width * d.key_dim
-        if form.any_int4:
+        if form.any_packed:
             projections = (spec.shape for spec in specs(config) if spec.kind == "projection" and not spec.experts)
             floats += 3 * max(outputs * inputs for outputs, inputs in projections)
-        if form.own_head and self._unpacks(slots):
+        if (form.own_head and self._unpacks(slots)) or form.any_coded:
             floats += 2 * config.vocab_size * config.hidden_size
         return floats
 
@@ -47,14 +48,15 @@ class Xla(Backend):
     def head_rows(self) -> HeadRows:
         return HeadRows(sampled=64, scored=128) if self.gpu else HeadRows(sampled=4, scored=32)
 
-    def embed(self, table: jax.Array, tokens: jax.Array) -> jax.Array:
-        if not self.split:
-            return table[tokens].astype(jnp.float32)
-        return table.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(jnp.float32)
+    def embed(self, table: jax.Array | Coded, tokens: jax.Array) -> jax.Array:
+        def rows(array: jax.Array) -> jax.Array:
+            if not self.split:
+                return array[tokens]
+            return array.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    def partial_sums(
-        self, x: jax.Array, weight: jax.Array | Int4Weight, dtype: DTypeLike, live: jax.Array | None = None
-    ) -> jax.Array:
+        return dequantize(selected(table, rows)).astype(jnp.float32)
+
+    def partial_sums(self, x: jax.Array, weight: Plain, dtype: DTypeLike, live: jax.Array | None = None) -> jax.Array:
         return linear.partial_sums(x, weight, dtype, self.gpu)
 
     def add_low_rank(self, y: jax.Array, x: jax.Array, p: LowRank, places: jax.Array) -> jax.Array:
@@ -63,7 +65,7 @@ class Xla(Backend):
     def swiglu(
         self,
         x: jax.Array,
-        weight: jax.Array | Int4Weight,
+        weight: Plain,
         live: jax.Array | None = None,
         activation: Activation = "silu",
     ) -> jax.Array:

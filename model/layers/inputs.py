@@ -7,6 +7,7 @@ import numpy as np
 from ..backend import Backend, Context, total
 from ..config import ModelConfig
 from ..weights import parallel
+from ..weights.coded import Coded
 from ..weights.params import LayerInput, LayerInputs, Params
 from .linear import matmul, project
 from .norm import norm
@@ -16,7 +17,7 @@ def embed(params: Params, tokens: jax.Array, backend: Backend) -> jax.Array:
     return _look_up(params.embedding, tokens, params.config.embedding_scale, backend)
 
 
-def _look_up(table: jax.Array, tokens: jax.Array, scale: float, backend: Backend) -> jax.Array:
+def _look_up(table: jax.Array | Coded, tokens: jax.Array, scale: float, backend: Backend) -> jax.Array:
     """As in transformers, the scale is rounded to the table's dtype."""
     if backend.split:
         own = tokens - jax.lax.axis_index(parallel.AXIS) * table.shape[0]

@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from ..backend import Backend, Context, total
 from ..weights import parallel
-from ..weights.int4 import Stack, Weight
+from ..weights.matrices import Stack, Weight
 from ..weights.params import Linear
 
 

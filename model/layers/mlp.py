@@ -3,7 +3,7 @@
 import jax
 
 from ..backend import Context, total
-from ..weights.int4 import Stack
+from ..weights.matrices import Stack
 from ..weights.params import Linear
 from .linear import input_of, project
 

@@ -1,8 +1,7 @@
 """4-bit weights in memory: the packed layout, rounding to it, and unpacking from it."""
 
 import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,8 @@ import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
 
+from .turns import Turn
+
 GROUP_SIZES = (128, 64, 32)
 
 # A packed matrix is padded to whole tiles. In a tile, nibble j of word i holds input j * QUARTER + i, so a shift and
@@ -18,7 +19,7 @@ GROUP_SIZES = (128, 64, 32)
 TILE_OUT = 64
 TILE_IN = 256
 QUARTER = TILE_IN // 4
-_SLAB = 512 * TILE_OUT  # rows
+_KEPT_SHARES = (1.0, 0.94, 0.88, 0.82)
 
 
 class Int4Weight(struct.PyTreeNode):
@@ -29,6 +30,7 @@ class Int4Weight(struct.PyTreeNode):
     zeros: jax.Array  # like scales; whole numbers
     shape: tuple[int, int] = struct.field(pytree_node=False)
     order: jax.Array | None = None  # int32 [in]: the input that each column takes, where groups were scattered
+    turn: Turn | None = None
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -46,14 +48,30 @@ class Rounded(NamedTuple):
     scales: Any  # [out, in / group]
     zeros: Any  # uint8, like scales
     order: Any = None
+    turn: Turn | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.q.shape
+
+    @property
+    def arrays(self) -> list[Any]:
+        """Those that have a row for each output."""
+        return [self.q, self.scales, self.zeros]
+
+    def with_arrays(self, arrays: Sequence[Any]) -> "Rounded":
+        q, scales, zeros = arrays
+        return self._replace(q=q, scales=scales, zeros=zeros)
 
     def select(self, cut: Callable[[Any], Any]) -> "Rounded":
-        """The same rows, or the same whole groups, of each array."""
-        return Rounded(cut(self.q), cut(self.scales), cut(self.zeros), self.order)
+        """The same rows of each array."""
+        return self.with_arrays([cut(array) for array in self.arrays])
 
 
 @jax.jit
-def pack(q: jax.Array, scales: jax.Array, zeros: jax.Array, order: jax.Array | None = None) -> Int4Weight:
+def pack(
+    q: jax.Array, scales: jax.Array, zeros: jax.Array, order: jax.Array | None = None, turn: Turn | None = None
+) -> Int4Weight:
     """Takes the fields of a `Rounded`."""
     outputs, inputs = q.shape
     group = inputs // scales.shape[1]
@@ -68,17 +86,17 @@ def pack(q: jax.Array, scales: jax.Array, zeros: jax.Array, order: jax.Array | N
         zeros=jnp.pad(zeros.T.astype(scales.dtype), padding),
         shape=(outputs, inputs),
         order=order,
+        turn=turn,
     )
 
 
-def blank(shape: tuple[int, ...], group: int, dtype: DTypeLike, reordered: bool) -> Int4Weight:
+def blank(shape: tuple[int, ...], group: int, dtype: DTypeLike) -> Int4Weight:
     """With the arrays that `pack` would give, and far quicker to trace."""
     outputs, inputs = shape
     padded_out = outputs + -outputs % TILE_OUT
     padded_in = inputs + -inputs % TILE_IN
     scales = jnp.zeros((padded_in // group, padded_out), dtype)
-    order = jnp.zeros(inputs, jnp.int32) if reordered else None
-    return Int4Weight(jnp.zeros((padded_out, padded_in // 4), jnp.uint16), scales, scales, (outputs, inputs), order)
+    return Int4Weight(jnp.zeros((padded_out, padded_in // 4), jnp.uint16), scales, scales, (outputs, inputs))
 
 
 @jax.jit
@@ -86,9 +104,8 @@ def unpack(weight: Int4Weight) -> Rounded:
     outputs, inputs = weight.shape
     groups = weight.shape[1] // weight.group_size
     q = _nibbles(weight).reshape(len(weight.packed), -1)[:outputs, :inputs].astype(jnp.uint8)
-    return Rounded(
-        q, weight.scales.T[:outputs, :groups], weight.zeros.T[:outputs, :groups].astype(jnp.uint8), weight.order
-    )
+    zeros = weight.zeros.T[:outputs, :groups].astype(jnp.uint8)
+    return Rounded(q, weight.scales.T[:outputs, :groups], zeros, weight.order, weight.turn)
 
 
 def unpack_on_host(packed: np.ndarray) -> np.ndarray:
@@ -136,62 +153,41 @@ def quantize(weight: jax.Array, group_size: int) -> Int4Weight:
     return pack(q.clip(0, 15).reshape(weight.shape), scales[..., 0].astype(weight.dtype), zeros[..., 0])
 
 
-def in_slabs(make: Callable[[Any], Int4Weight], source: jax.Array | Rounded) -> Int4Weight:
-    """`make(source)`, some rows at a time. At once, a layer's experts would take several times their size."""
-    values = source.q if isinstance(source, Rounded) else source
-    if len(values) <= _SLAB or isinstance(values, jax.core.Tracer):
-        return make(source)
-    slabs = []
-    for start in range(0, len(values), _SLAB):
-        cut = operator.itemgetter(slice(start, start + _SLAB))
-        slabs.append(jax.block_until_ready(make(source.select(cut) if isinstance(source, Rounded) else cut(source))))
+@functools.partial(jax.jit, static_argnames="group_size")
+def quantize_turned(weight: jax.Array, group_size: int, turn: Turn) -> Int4Weight:
+    """Each group's steps span whichever share of its range loses least."""
+    groups = turn.stored(weight).reshape(len(weight), -1, group_size)
+    groups = jax.lax.optimization_barrier(groups)  # or else each share would compute it anew
+    # An input's strength after scaling. A rotation evens that out.
+    importance = turn.scales.reshape(-1, group_size) ** -2 if turn.rotation == 1 else 1
+
+    def loss(share: jax.Array) -> jax.Array:
+        q, scales, zeros = round_to_nearest(groups, weight.dtype, share, share)
+        return (jnp.square((q.clip(0, 15) - zeros) * scales - groups) * importance).sum(-1, keepdims=True)
+
+    shares = jnp.asarray(_KEPT_SHARES)
+    best = shares[jax.lax.map(loss, shares).argmin(0)]
+    q, scales, zeros = round_to_nearest(groups, weight.dtype, best, best)
+    return pack(q.clip(0, 15).reshape(weight.shape), scales[..., 0].astype(weight.dtype), zeros[..., 0], None, turn)
+
+
+def values(weight: Int4Weight) -> jax.Array:
+    """The [out, in] matrix as it is stored, before any order or turn is undone, in the scales' dtype."""
+    dense = (_nibbles(weight).astype(weight.dtype) - weight.zeros.T[..., None]) * weight.scales.T[..., None]
+    return dense.reshape(len(dense), -1)[: weight.shape[0], : weight.shape[1]]
+
+
+def rows_of(weight: Int4Weight, start: jax.Array, count: int) -> Int4Weight:
+    packed = jax.lax.dynamic_slice_in_dim(weight.packed, start, count)
+    scales, zeros = (jax.lax.dynamic_slice_in_dim(each, start, count, axis=1) for each in (weight.scales, weight.zeros))
+    return weight.replace(packed=packed, scales=scales, zeros=zeros, shape=(count, weight.shape[1]))
+
+
+def stacked(slabs: Sequence[Int4Weight]) -> Int4Weight:
+    """One above another. All but the last are whole tiles."""
     return slabs[0].replace(
         packed=jnp.concatenate([slab.packed for slab in slabs]),
         scales=jnp.concatenate([slab.scales for slab in slabs], axis=1),
         zeros=jnp.concatenate([slab.zeros for slab in slabs], axis=1),
-        shape=values.shape,
+        shape=(sum(slab.shape[0] for slab in slabs), slabs[0].shape[1]),
     )
-
-
-def dequantize(weight: Int4Weight) -> jax.Array:
-    """Returns the [out, in] matrix, in the scales' dtype and the inputs' own order."""
-    dense = (_nibbles(weight).astype(weight.dtype) - weight.zeros.T[..., None]) * weight.scales.T[..., None]
-    dense = dense.reshape(len(dense), -1)[: weight.shape[0], : weight.shape[1]]
-    return dense if weight.order is None else dense[:, jnp.argsort(weight.order)]
-
-
-def rows_of(weight: jax.Array | Int4Weight, start: jax.Array, count: int) -> jax.Array | Int4Weight:
-    """Of a dense or int4 matrix."""
-    if not isinstance(weight, Int4Weight):
-        return jax.lax.dynamic_slice_in_dim(weight, start, count)
-    packed = jax.lax.dynamic_slice_in_dim(weight.packed, start, count)
-    scales, zeros = (jax.lax.dynamic_slice_in_dim(each, start, count, axis=1) for each in (weight.scales, weight.zeros))
-    return Int4Weight(packed, scales, zeros, (count, weight.shape[1]), weight.order)
-
-
-class LaidOut(struct.PyTreeNode):
-    """A dense or int4 matrix in a layout that is one back end's own. Only an engine holds these."""
-
-    shape: tuple[int, ...] = struct.field(pytree_node=False)
-    dtype: DTypeLike = struct.field(pytree_node=False)  # that of the plain matrix, whatever its values are held in
-
-    def plain(self) -> jax.Array | Int4Weight:
-        """The matrix that it was made from, bit for bit."""
-        raise NotImplementedError
-
-
-class Stack(struct.PyTreeNode):
-    """Matrices that share an input and can't be one, because a checkpoint packs them in different ways."""
-
-    pieces: tuple[jax.Array | Int4Weight | LaidOut, ...]
-
-    @property
-    def dtype(self) -> DTypeLike:
-        return self.pieces[0].dtype
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return sum(piece.shape[0] for piece in self.pieces), self.pieces[0].shape[1]
-
-
-Weight = jax.Array | Int4Weight | LaidOut | Stack

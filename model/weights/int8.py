@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from . import int4
-from .int4 import Int4Weight, LaidOut
+from .int4 import Int4Weight
+from .matrices import LaidOut
 
 _GROUP = 128
 

@@ -6,13 +6,17 @@ vocabulary. So the kernels and the int4 layout know nothing of it, and the decod
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
+import jax
 import numpy as np
 
 from ..config import AttentionConfig, LayerConfig, ModelConfig
 from .specs import Spec
 
 AXIS = "model"
+
+Vector = TypeVar("Vector", np.ndarray, jax.Array)
 
 _BY_INPUT = ("o_proj.weight", "out_proj.weight", "down_proj.weight")
 _BY_OUTPUT = (
@@ -48,6 +52,11 @@ def _layer_on_each(layer: LayerConfig, n: int) -> LayerConfig:
 
 def split_by_input(spec: Spec) -> bool:
     return spec.name.endswith(_BY_INPUT)
+
+
+def inputs_of(vector: Vector, spec: Spec, n: int, index: int) -> Vector:
+    """A device's part of a value for each of a matrix's inputs."""
+    return vector.reshape(n, -1)[index] if split_by_input(spec) else vector
 
 
 def rows_of(spec: Spec, config: ModelConfig, n: int, index: int) -> np.ndarray:

@@ -9,7 +9,8 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from ..config import ModelConfig
-from .int4 import LaidOut, Weight
+from .coded import Coded
+from .matrices import LaidOut, Weight
 
 Tree = TypeVar("Tree")
 
@@ -88,13 +89,13 @@ class Layer(struct.PyTreeNode):
 class LayerInputs(struct.PyTreeNode):
     """What makes each layer's input from a token."""
 
-    embedding: jax.Array  # [vocab, layers * width]
+    embedding: jax.Array | Coded  # [vocab, layers * width]
     projection: jax.Array  # [layers * width, hidden], of the token's ordinary embedding
     norm: jax.Array  # [width]
 
 
 class Params(struct.PyTreeNode):
-    embedding: jax.Array  # [vocab, hidden]
+    embedding: jax.Array | Coded  # [vocab, hidden]
     layers: tuple[Layer, ...]
     norm: jax.Array
     head: Weight | None  # [vocab, hidden]; None when the embedding serves as the head

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 
 from ..config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig, ModelConfig
-from .int4 import Int4Weight, LaidOut, Stack
+from .matrices import Plain, Stack, is_weight
 from .params import (
     Attention,
     DeltaNet,
@@ -37,7 +37,7 @@ class Spec:
     """One array of the tree: the checkpoint's tensors, stacked along their first axis, that it is made of."""
 
     tensors: tuple[Tensor, ...]
-    # A projection or head can be int4 and a matrix can't. A vector is any small array, and is always float32.
+    # Only a projection or head is rounded on load. A vector is any small array, and is always float32.
     kind: Literal["projection", "head", "matrix", "vector"]
     fused: Tensor | None = None  # one tensor that a checkpoint may have in place of them all
     experts: int = 0  # among which its rows are shared out
@@ -86,14 +86,14 @@ def specs(config: ModelConfig, own_head: bool = False) -> list[Spec]:
     return jax.tree.leaves(describe(config, own_head))
 
 
-def arrays(params: Params) -> Iterator[tuple[Spec, jax.Array | Int4Weight]]:
+def arrays(params: Params) -> Iterator[tuple[Spec, Plain]]:
     """Each array of the tree, in the plain layout, with the tensors that it holds."""
     return ((spec, plain(weight)) for spec, weight in held_arrays(params))
 
 
 def held_arrays(params: Params) -> Iterator[tuple[Spec, Any]]:
     """The same, in whatever layout each is."""
-    weights = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Int4Weight | LaidOut | Stack))
+    weights = jax.tree.leaves(params, is_leaf=is_weight)
     for spec, weight in zip(specs(params.config, params.head is not None), weights, strict=True):
         yield from zip(spec.split(), weight.pieces, strict=True) if isinstance(weight, Stack) else [(spec, weight)]
 

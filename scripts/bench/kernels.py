@@ -18,7 +18,8 @@ from ...model import decoder
 from ...model.backend import Backend, Context
 from ...model.cache import Batch, Blocks, make_cache
 from ...model.config import LayerConfig, ModelConfig
-from ...model.weights.formats import WeightFormat, build_for_devices, build_params
+from ...model.weights.building import build_for_devices, build_params
+from ...model.weights.formats import WeightFormat
 from ...model.weights.params import Attention, size_in_bytes
 from ...model.weights.specs import Spec, arrays, specs
 from .. import flags

@@ -10,11 +10,11 @@ import pytest
 import tiny
 from headrace.checkpoints import load_params, saving
 from headrace.checkpoints.files import locate
-from headrace.checkpoints.packed import to_dense
 from headrace.checkpoints.stores import OrbaxStore
 from headrace.engine import CheckpointError, OptionError
 from headrace.model.config.families import parse_config
 from headrace.model.weights.int4 import Int4Weight
+from headrace.model.weights.matrices import to_dense
 from headrace.scripts.main import main
 from oracle import Oracle, round_to_int4
 

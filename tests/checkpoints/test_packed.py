@@ -13,7 +13,7 @@ from headrace.checkpoints import load_params
 from headrace.checkpoints.checkpoint import open_checkpoint
 from headrace.checkpoints.schemes import parse_scheme
 from headrace.engine import CheckpointError
-from headrace.model.weights import int4
+from headrace.model.weights import int4, matrices
 from headrace.model.weights.specs import arrays
 from headrace.scripts.main import main
 from oracle import Oracle
@@ -28,7 +28,7 @@ def dense_weights(folder):
     for spec, array in arrays(load_params(folder)):
         names = [f"model.{name}" for name, _ in spec.tensors]
         if isinstance(array, int4.Int4Weight):
-            array, packed = int4.dequantize(array), packed | set(names)
+            array, packed = matrices.dequantize(array), packed | set(names)
         weights |= zip(names, np.split(np.asarray(array), np.cumsum([s[0] for _, s in spec.tensors])[:-1]), strict=True)
     return weights, packed
 

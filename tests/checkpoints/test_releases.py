@@ -11,13 +11,13 @@ import pytest
 import tiny
 from headrace.checkpoints import load_params
 from headrace.checkpoints.checkpoint import open_checkpoint
-from headrace.checkpoints.packed import to_dense
 from headrace.checkpoints.tensors import Tensors
 from headrace.engine import CheckpointError, SamplingParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.engine.core.preparer import Preparer
 from headrace.model.config.families import parse_config
+from headrace.model.weights.matrices import to_dense
 from headrace.scripts.main import main
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -35,7 +35,8 @@ from headrace.model.kernels.pallas import Card, tilings
 from headrace.model.kernels.pallas.tuning import Tiling, TunedProduct, Tuning
 from headrace.model.layers.linear import matmul
 from headrace.model.weights import int4, parallel
-from headrace.model.weights.formats import WeightFormat, abstract_described, abstract_params
+from headrace.model.weights.building import abstract_described, abstract_params
+from headrace.model.weights.formats import WeightFormat
 from headrace.model.weights.params import size_in_bytes
 from headrace.model.weights.specs import describe_draft_head
 from jax.experimental import topologies

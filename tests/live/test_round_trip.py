@@ -11,12 +11,12 @@ import tiny
 import torch
 import transformers
 from headrace.checkpoints import load_params, save_params, saving
-from headrace.checkpoints.packed import to_dense
 from headrace.engine import LLM, CheckpointError, LoRARequest, PoolingParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.engine.text.interface import TokenizerInterface
 from headrace.model.weights.int4 import Rounded
+from headrace.model.weights.matrices import to_dense
 from headrace.scripts.main import main
 from oracle import Oracle
 

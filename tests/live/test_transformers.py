@@ -19,8 +19,9 @@ from headrace.engine import LLM, SamplingParams
 from headrace.engine.text.chat_template import ChatTemplate
 from headrace.engine.text.tokenizer import load_tokenizer
 from headrace.model.config.families import parse_config
-from headrace.model.weights import int4
-from headrace.model.weights.formats import WeightFormat, build_params
+from headrace.model.weights import int4, matrices
+from headrace.model.weights.building import build_params
+from headrace.model.weights.formats import WeightFormat
 from huggingface_hub import hf_hub_download
 from oracle import Oracle
 
@@ -96,7 +97,7 @@ def gaps_in_bfloat16(folder, prompts, tokens, **options):
     for name, weight in model.named_parameters():
         if options.get("quantization") and "proj" in name and not name.endswith(("_a.weight", "_b.weight")):
             packed = int4.quantize(jnp.asarray(weight.data.float().numpy(), jnp.bfloat16), options["group_size"])
-            weight.data = torch.from_numpy(np.asarray(int4.dequantize(packed), np.float32)).bfloat16()
+            weight.data = torch.from_numpy(np.asarray(matrices.dequantize(packed), np.float32)).bfloat16()
     results = tiny.engine(folder, dtype="bfloat16", **options).generate(prompts, parity.params(tokens))
     ours = np.array([[entry.logprob for entry in row.values()] for r in results for row in r.outputs[0].logprobs])
 

@@ -9,7 +9,8 @@ from headrace import model
 from headrace.checkpoints import load_params
 from headrace.model import pure
 from headrace.model.config.families import parse_config
-from headrace.model.weights.formats import WeightFormat, abstract_params
+from headrace.model.weights.building import abstract_params
+from headrace.model.weights.formats import WeightFormat
 from oracle import Oracle, log_softmax
 
 TOKENS = np.array(tiny.prompts(40, 40))

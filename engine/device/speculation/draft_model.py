@@ -37,7 +37,7 @@ class DraftModel(Drafter):
     config: ModelConfig  # on one device
     backend: Backend
     max_len: int  # a longer sequence gets no drafts
-    int4: bool = False
+    packed: bool = False
 
     def new_state(self, models: Models, make_cache: CacheMaker, most: int) -> DraftModelState:
         # Records for a run that catches up, and for the drafts after it.
@@ -53,7 +53,7 @@ class DraftModel(Drafter):
         return Backlog(program, program.size, layout.limits.block_size, self.max_len, "deltanet" in self.config.mixers)
 
     def scratch_bytes(self, form: WeightFormat, tokens: int) -> int:
-        return costs.working_bytes(self.config, replace(form, int4=self.int4), self.backend, 0, tokens)
+        return costs.working_bytes(self.config, replace(form, int4=self.packed), self.backend, 0, tokens)
 
     def streamed_bytes(self, models: Models) -> int:
         return costs.streamed_bytes(_params(models), self.backend)

@@ -9,18 +9,31 @@ from ...common.speculative_config import SpeculativeConfig
 from ..hardware import Memory
 from ..loading import DraftLoadable, Loadable
 from ..mesh import Mesh
-from ..precision import settle
+from ..precision import Sample, settle
 from .draft_model import DraftModel
 from .drafter import Drafter
 from .mtp import Mtp
 from .ngram import Ngram
 
 # The options that concern the model's own weights, and not those of a draft model.
-_OWN_OPTIONS = ("group_size", "quantize_head", "keep_dense", "int8_head", "int8_activations", "speculative_config")
+_OWN_OPTIONS = (
+    "rounding",
+    "group_size",
+    "quantize_head",
+    "keep_dense",
+    "int8_head",
+    "int8_activations",
+    "speculative_config",
+)
 
 
 def choose_drafter(
-    model: Loadable[Params], draft_checkpoint: Checkpoint | None, options: EngineOptions, mesh: Mesh, memory: Memory
+    model: Loadable[Params],
+    draft_checkpoint: Checkpoint | None,
+    options: EngineOptions,
+    mesh: Mesh,
+    memory: Memory,
+    sample: Sample,
 ) -> tuple[Drafter | None, DraftLoadable | None]:
     if (config := options.speculative_config) is None:
         return None, None
@@ -41,9 +54,13 @@ def choose_drafter(
     shared = {name: value for name, value in options.settings().items() if name not in _OWN_OPTIONS}
     shared["quantization"] = config.quantization
     shared["max_model_len"] = min(max_len, options.max_model_len or max_len)
-    draft = settle(draft_checkpoint, EngineOptions(**shared), mesh, memory, split=tp_size > 1)
+    draft = settle(draft_checkpoint, EngineOptions(**shared), mesh, memory, tp_size > 1, sample)
     drafter = DraftModel(
-        config=draft.shapes().config, backend=draft.backend, max_len=max_len, int4=draft.form.int4, greedy=greedy
+        config=draft.shapes().config,
+        backend=draft.backend,
+        max_len=max_len,
+        packed=draft.form.any_packed,
+        greedy=greedy,
     )
     return drafter, draft
 

@@ -1,8 +1,9 @@
-"""The three ways in which a product multiplies one group of weights by a tile of rows."""
+"""The ways in which a product multiplies one group of dense or int4 weights by a tile of rows."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,12 +14,42 @@ from llvmlite import ir
 from . import maths
 from .buffers import Buffer, Lanes
 from .code import Code
-from .panels import Format
+from .panels import PANEL, Format
 from .values import FLOATS, I8, I16, I32, INTS, LANES, Index, Value, maximum, where
 
-Words = Callable[[Index], list[Value]]
 Tile = list[list[Any]]  # [rows][vectors of outputs]
-_SHORTS = ir.VectorType(I16, 2 * LANES)
+BYTES = ir.VectorType(I8, 4 * LANES)
+SHORTS = ir.VectorType(I16, 2 * LANES)
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Some of a panel's outputs, in one record. Each method gives a vector for each 16 of them."""
+
+    k: Code
+    layout: Format
+    record: Buffer
+    lanes: list[Lanes]
+    prefetch: Callable[[], None] = lambda: None  # is called for each vector of words
+
+    def words(self, line: Index) -> list[Value]:
+        lines = self.record.view(self.layout.lines, PANEL, dtype=np.int32)
+        for _ in self.lanes:
+            self.prefetch()
+        return [lines[line, lanes] for lanes in self.lanes]
+
+    def field(self, name: str, index: Index = 0) -> list[Value]:
+        """Scales, zero points or the like, as floats. None are an empty list."""
+        assert self.layout.record.fields is not None
+        if name not in self.layout.record.fields:
+            return []
+        kind, offset, *_ = self.layout.record.fields[name]
+        if kind.base == np.float16:
+            bits = self.record.at(offset).view(*kind.shape, dtype=np.int16)
+            return [maths.from_float16(self.k, bits[index, lanes]) for lanes in self.lanes]
+        values = self.record.at(offset).view(*kind.shape, dtype=kind.base)
+        loaded = [values[index, lanes] for lanes in self.lanes]
+        return [each if each.is_float else each.to_float() for each in loaded]
 
 
 class Arithmetic(ABC):
@@ -36,20 +67,18 @@ class Arithmetic(ABC):
         maths.copy(k, x, prepared, self.layout.group)
 
     @abstractmethod
-    def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
-        """The float32 sums of `height` prepared rows and `width` vectors of outputs, before the weights' scales.
-
-        `words(line)` loads a line's weights, and `zeros` are any zero points. Both have a vector for each 16 outputs.
-        """
+    def multiply(self, k: Code, x: Buffer, height: int, strip: Strip) -> Tile:
+        """The float32 sums of `height` prepared rows and a strip's outputs, before any scale of the whole group."""
 
 
 class Floats(Arithmetic):
     """Weights are widened in registers, and meet float32 activations. It is exact for every encoding."""
 
-    def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
-        sums = k.sums(height, width)
+    def multiply(self, k: Code, x: Buffer, height: int, strip: Strip) -> Tile:
+        zeros = strip.field("zeros")
+        sums = k.sums(height, len(strip.lanes))
         for line in k.range(self.layout.lines):
-            loaded = words(line)
+            loaded = strip.words(line)
             for i in range(self.layout.inputs_a_word):
                 weights = [self._widen(word, i) for word in loaded]
                 if zeros:
@@ -76,12 +105,12 @@ class Pairs(Arithmetic):
 
     dtype = jnp.bfloat16
 
-    def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
+    def multiply(self, k: Code, x: Buffer, height: int, strip: Strip) -> Tile:
         pairs = x.view(height, self.layout.lines, dtype=np.int32)
         halves = ir.VectorType(_BFloat(), 2 * LANES)
-        sums = k.sums(height, width)
+        sums = k.sums(height, len(strip.lanes))
         for line in k.range(self.layout.lines):
-            weights = [word.view(halves) for word in words(line)]
+            weights = [word.view(halves) for word in strip.words(line)]
             for row in range(height):
                 pair = pairs[row, line].broadcast().view(halves)
                 for total, weight in zip(sums[row], weights, strict=True):
@@ -112,31 +141,27 @@ class Bytes(Arithmetic):
     def prepare(self, k: Code, x: Buffer, prepared: Buffer) -> None:
         total = k.variable(k.zeros())
         for block in k.range(self.blocks):
-            inputs = [Lanes(block * self.BLOCK + at) for at in range(0, self.BLOCK, LANES)]
-            # As integers, the magnitudes' bits put NaN above everything. So it reaches the scale, and the result.
-            magnitudes = [x[lanes].view(INTS) & 0x7FFFFFFF for lanes in inputs]
-            scale = maths.fold(functools.reduce(maximum, magnitudes), maximum).view(FLOATS) / 127
-            inverse = where(scale > 0, 1 / scale, 0)
-            for lanes in inputs:
-                shifted = k.fma(x[lanes], inverse, maths.ROUNDER)
-                prepared[lanes] = shifted.view(INTS)
-                total.set(k.fma(shifted - maths.ROUNDER, scale, total))
+            scale, rounded = round_block(k, x, prepared, block * self.BLOCK)
+            for steps in rounded:
+                total.set(k.fma(steps, scale, total))
             self._floats(prepared)[block] = scale.lane(0)
         self._floats(prepared)[self.blocks] = maths.lane_sum(total)
 
-    def multiply(self, k: Code, x: Buffer, height: int, width: int, words: Words, zeros: list[Value]) -> Tile:
+    def multiply(self, k: Code, x: Buffer, height: int, strip: Strip) -> Tile:
+        width = len(strip.lanes)
+        zeros = strip.field("zeros")
         fours = x.view(height, self.row_size // 4, dtype=np.int32)
         lines = self.BLOCK // self.layout.inputs_a_word
         # Without VNNI a block's dots are 16 bits wide, which holds 16 terms of at most 15 * 127.
         vnni = k.isa.has("avx512vnni")
-        add = _add_fours if vnni else _add_twos
+        add = add_fours if vnni else add_twos
         sums = k.scratch(height, width, LANES)  # the registers are for the dots
         for row, column in np.ndindex(height, width):
             sums[row, column, Lanes(0)] = -zeros[column] * self._floats(x.at(row))[self.blocks]
         for block in k.range(self.blocks):
-            dots = k.sums(height, width, INTS if vnni else _SHORTS)
+            dots = k.sums(height, width, INTS if vnni else SHORTS)
             for line in k.range(block * lines, (block + 1) * lines):
-                loaded = words(line)
+                loaded = strip.words(line)
                 for half in range(2):
                     weights = [word >> 4 * half & 0x0F0F0F0F for word in loaded]
                     for row in range(height):
@@ -144,36 +169,51 @@ class Bytes(Arithmetic):
                         for dot, weight in zip(dots[row], weights, strict=True):
                             dot.set(add(k, dot, weight, four))
             for row, column in np.ndindex(height, width):
-                whole = dots[row][column] if vnni else _sum_neighbours(k, dots[row][column])
+                whole = dots[row][column] if vnni else sum_neighbours(k, dots[row][column])
                 scale = self._floats(x.at(row))[block]
                 sums[row, column, Lanes(0)] = k.fma(whole.to_float(), scale, sums[row, column, Lanes(0)])
         return [[sums[row, column, Lanes(0)] for column in range(width)] for row in range(height)]
 
 
-def _add_fours(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
+def round_block(k: Code, x: Buffer, prepared: Buffer, start: Value) -> tuple[Value, list[Value]]:
+    """Stores a block of activations as int8. Returns its scale in every lane, and the whole numbers as floats."""
+    inputs = [Lanes(start + at) for at in range(0, Bytes.BLOCK, LANES)]
+    # As integers, the magnitudes' bits put NaN above everything. So it reaches the scale, and the result.
+    magnitudes = [x[lanes].view(INTS) & 0x7FFFFFFF for lanes in inputs]
+    scale = maths.fold(functools.reduce(maximum, magnitudes), maximum).view(FLOATS) / 127
+    inverse = where(scale > 0, 1 / scale, 0)
+    rounded = []
+    for lanes in inputs:
+        shifted = k.fma(x[lanes], inverse, maths.ROUNDER)
+        prepared[lanes] = shifted.view(INTS)
+        rounded.append(shifted - maths.ROUNDER)
+    return scale, rounded
+
+
+def add_fours(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
     """Adds to each 32-bit lane the four products of its bytes."""
     return k.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, unsigned, signed)
 
 
-def _add_twos(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
+def add_twos(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
     """Adds to each 16-bit lane the two products of its bytes."""
     if k.isa.has("avx2"):
-        operands = (each.view(ir.VectorType(I8, 4 * LANES)) for each in (unsigned, signed))
-        return total + _by_halves(k, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, LANES), *operands)
-    a = unsigned.view(_SHORTS)
-    b = signed.view(_SHORTS)
+        operands = (each.view(BYTES) for each in (unsigned, signed))
+        return total + by_halves(k, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, LANES), *operands)
+    a = unsigned.view(SHORTS)
+    b = signed.view(SHORTS)
     return total + (a & 0xFF) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
 
 
-def _sum_neighbours(k: Code, shorts: Value) -> Value:
+def sum_neighbours(k: Code, shorts: Value) -> Value:
     """Each 32-bit lane becomes the sum of its two signed halves."""
     if k.isa.has("avx2"):
-        return _by_halves(k, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, LANES // 2), shorts, k.zeros(_SHORTS) + 1)
+        return by_halves(k, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, LANES // 2), shorts, k.zeros(SHORTS) + 1)
     words = shorts.view(INTS)
     return (words << 16 >> 16) + (words >> 16)
 
 
-def _by_halves(k: Code, name: str, result: Any, a: Value, b: Value) -> Value:
+def by_halves(k: Code, name: str, result: Any, a: Value, b: Value) -> Value:
     """Calls a 256-bit instruction on both halves of 512-bit operands."""
     count = a.type.count
     low, high = (

@@ -51,9 +51,9 @@ def mixture(
     def multiply(x: jax.Array, sources: jax.Array | None, weight: Any, gate: Activation | None) -> jax.Array:
         arithmetic = arithmetic_of(weight)
         width = weight.shape[0] // config.count // (2 if gate else 1)
-        inputs = products.in_groups(x, weight), sources, groups, counts, weight.data
+        inputs = products.in_groups(x, weight), products.turn_scales(weight), sources, groups, counts, weight.data
         outputs = ffi.floats(pairs, width), products.room_to_prepare(pairs, weight, arithmetic)
-        constants = {"layout": weight.format, "arithmetic": arithmetic, "gate": gate, "width": width}
+        constants: dict[str, Any] = products.constants_of(weight, arithmetic) | {"gate": gate, "width": width}
         return ffi.call(grouped_product, cpu, inputs, outputs, **constants)[0]
 
     if config.width % PANEL:
@@ -168,6 +168,7 @@ def _sort(
 def grouped_product(
     k: Kernel,
     x: Buffer,
+    scales: Buffer | None,
     sources: Buffer | None,
     groups: Buffer,
     counts: Buffer,
@@ -177,6 +178,7 @@ def grouped_product(
     *,
     layout: Format,
     arithmetic: type[Arithmetic],
+    rotation: int,
     gate: Activation | None,
     width: int,
 ) -> None:
@@ -190,8 +192,7 @@ def grouped_product(
 
     for pair in k.parallel(counts[_PAIRS], grain=8):
         row = pair if sources is None else sources[pair]
-        for column in k.range(columns):
-            way.prepare(k, x.at(row, column), prepared.at(column, pair))
+        products.prepare_row(k, way, x.at(row), scales, rotation, prepared, pair)
 
     for turn in k.parallel(counts[_GROUPS] * panels):
         group = groups.at(turn // panels)

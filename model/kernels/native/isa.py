@@ -11,7 +11,7 @@ from ...base.errors import OptionError, brief
 VARIABLE = "HEADRACE_CPU_ISA"
 _X86 = "x86_64"
 _ARM = "aarch64"
-_AVX2 = ("avx", "avx2", "fma", "bmi", "bmi2")
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 
+from llvmlite import ir
+
 from ...config import Activation
 from .buffers import Buffer, Lanes
 from .code import Code
-from .values import F32, FLOATS, INTS, LANES, Value, maximum, minimum, where
+from .values import F32, FLOATS, I16, INTS, LANES, Value, maximum, minimum, where
 
 # Adding this to a small float rounds it to a whole number, which then stands in the low bits. A NaN stays a NaN.
 ROUNDER = 1.5 * 2**23
@@ -27,6 +29,25 @@ def lane_sum(x: Value) -> Value:
 def masked(k: Code, x: Value, lanes: Lanes, fill: float) -> Value:
     """x, with `fill` in the lanes that are not in use."""
     return x if lanes.count == LANES else where(k.iota() < lanes.count, x, fill)
+
+
+def from_float16(k: Code, bits: Value) -> Value:
+    """Finite ones, whose bits are in each lane's low half, with the sign extended."""
+    if k.isa.has("f16c"):
+        halves = k.builder.trunc(bits.raw, ir.VectorType(I16, LANES))
+        return bits.new(k.builder.fpext(k.builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS))
+    return (bits << 13 & ~0x70000000).view(FLOATS) * 2.0**112
+
+
+def hadamard(k: Code, vectors: list[Value]) -> list[Value]:
+    """`Turn`'s rotation of one run."""
+    for distance in (1, 2, 4, 8):
+        signs = k.value(0).new(FLOATS([-1.0 if i & distance else 1.0 for i in range(LANES)]))
+        vectors = [k.fma(x, signs, x.shuffle(i ^ distance for i in range(LANES))) for x in vectors]
+    for level in range(len(vectors).bit_length() - 1):
+        bit = 1 << level
+        vectors = [vectors[i ^ bit] - x if i & bit else vectors[i ^ bit] + x for i, x in enumerate(vectors)]
+    return [x * (len(vectors) * LANES) ** -0.5 for x in vectors]
 
 
 def exp(k: Code, x: Value) -> Value:

@@ -9,6 +9,7 @@ points. A line has a 32-bit word for each of the 64 outputs, which holds:
 | bfloat16 | two inputs | |
 | int8 | four inputs | q * scale |
 | int4 | eight inputs: byte j has input j in its low half, and input j + 4 in its high half | (q - zero) * scale |
+| coded | one of `Coded`'s words | as in `Coded`, with several of its groups or one of its spans in a group here |
 
 Outputs are padded with zeros to whole panels, and inputs to whole groups.
 """
@@ -23,7 +24,10 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from ...weights import int4
-from ...weights.int4 import Int4Weight, LaidOut
+from ...weights.coded import RUN, Coded, Coding
+from ...weights.int4 import Int4Weight
+from ...weights.matrices import LaidOut, Plain
+from ...weights.turns import Turn
 from . import memory
 
 PANEL = 64
@@ -36,6 +40,7 @@ class Format(NamedTuple):
     group: int  # inputs
     scale_dtype: str | None = None
     zero_dtype: str | None = None
+    coding: Coding | None = None
 
     @property
     def inputs_a_word(self) -> int:
@@ -43,16 +48,22 @@ class Format(NamedTuple):
 
     @property
     def lines(self) -> int:
-        return self.group // self.inputs_a_word
+        return self.group // RUN * self.coding.bits if self.coding else self.group // self.inputs_a_word
 
     @property
     def record(self) -> np.dtype:
         """One group of one panel."""
+        if self.coding:
+            fields = self.coding.fields(self.group).items()
+            return np.dtype([(name, jnp.dtype(dtype), (count, PANEL)) for name, (count, dtype) in fields])
+        return self._uncoded_record()
+
+    def _uncoded_record(self) -> np.dtype:
         fields: list[Any] = [("words", np.uint32, (self.lines, PANEL))]
         if self.scale_dtype:
-            fields.append(("scales", jnp.dtype(self.scale_dtype), PANEL))
+            fields.append(("scales", jnp.dtype(self.scale_dtype), (1, PANEL)))
         if self.zero_dtype:
-            fields.append(("zeros", jnp.dtype(self.zero_dtype), PANEL))
+            fields.append(("zeros", jnp.dtype(self.zero_dtype), (1, PANEL)))
         return np.dtype(fields)
 
 
@@ -61,18 +72,22 @@ class Panels(LaidOut):
     format: Format = struct.field(pytree_node=False)
     order: jax.Array | None = None  # as in `Int4Weight`
     int8: "Panels | None" = None  # of a head: a rounded copy that products may read instead
+    turn: Turn | None = None
 
-    def plain(self) -> jax.Array | Int4Weight:
+    def plain(self) -> Plain:
         outputs, inputs = self.shape
         records = np.asarray(self.data).view(self.format.record)[..., 0]
         (device,) = self.data.devices()
+        if coding := self.format.coding:
+            fields = {name: _by_output(records[name])[:outputs] for name in coding.fields(inputs)}
+            return Coded(jax.device_put(fields, device), coding, self.dtype, self.order, self.turn)
         words = _by_output(records["words"])[:outputs]
         if self.format.encoding != "int4":
             values = words.view(jnp.dtype(self.format.encoding))[:, :inputs]
             return jax.device_put(values.astype(self.dtype), device)
         q = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1).view(np.uint8).reshape(self.shape)
         scales, zeros = (_by_output(records[name])[:outputs] for name in ("scales", "zeros"))
-        return int4.pack(*jax.device_put((q, scales, zeros), device), self.order)
+        return int4.pack(*jax.device_put((q, scales, zeros), device), self.order, self.turn)
 
 
 def of_dense(weight: jax.Array, held: Any, dtype: DTypeLike) -> Panels:
@@ -115,7 +130,19 @@ def of_int4(weight: Int4Weight) -> Panels:
         scales = np.asarray(weight.scales)[:groups, rows].T
         return {"words": halves[:, ::2] | halves[:, 1::2] << 4, "scales": scales, "zeros": zeros}
 
-    return Panels(weight.shape, weight.dtype, _write(weight.packed, weight.shape, layout, fields), layout, weight.order)
+    data = _write(weight.packed, weight.shape, layout, fields)
+    return Panels(weight.shape, weight.dtype, data, layout, weight.order, turn=weight.turn)
+
+
+def of_coded(weight: Coded) -> Panels:
+    coding = weight.coding
+    layout = Format("coded", coding.span or _group_for(weight.shape[1], [256, 128, 64, RUN]), coding=coding)
+
+    def fields(rows: slice) -> dict[str, np.ndarray]:
+        return {name: np.asarray(array)[rows] for name, array in weight.fields.items()}
+
+    data = _write(weight.fields["words"], weight.shape, layout, fields)
+    return Panels(weight.shape, weight.dtype, data, layout, weight.order, turn=weight.turn)
 
 
 def _are_bytes(zeros: jax.Array) -> bool:

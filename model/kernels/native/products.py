@@ -1,14 +1,14 @@
 """Products with a matrix in panels, with SwiGLU fused in, and the lookup of an embedding in the same layout."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ...config import Activation
-from . import ffi, maths
-from .arithmetic import Arithmetic
+from . import codes, ffi, maths
+from .arithmetic import Arithmetic, Strip
 from .buffers import CACHE_LINE, Buffer, Lanes
 from .code import Kernel
 from .ffi import Cpu
@@ -33,9 +33,9 @@ def multiply(
     """
     rows = len(x)
     halves = 2 if gate else 1
-    inputs = in_groups(x, weight), weight.data, jnp.int32(rows) if live is None else live
+    inputs = in_groups(x, weight), turn_scales(weight), weight.data, jnp.int32(rows) if live is None else live
     outputs = ffi.floats(rows, len(weight.data) // halves * PANEL), room_to_prepare(rows, weight, arithmetic)
-    out, _ = ffi.call(product, cpu, inputs, outputs, layout=weight.format, arithmetic=arithmetic, gate=gate)
+    out, _ = ffi.call(product, cpu, inputs, outputs, **constants_of(weight, arithmetic), gate=gate)
     return out[:, : weight.shape[0] // halves]
 
 
@@ -44,6 +44,33 @@ def in_groups(x: jax.Array, weight: Panels) -> jax.Array:
     if weight.order is not None:
         x = x[:, weight.order]
     return jnp.pad(x, ((0, 0), (0, weight.data.shape[1] * weight.format.group - x.shape[1])))
+
+
+def turn_scales(weight: Panels) -> jax.Array | None:
+    return weight.turn.scales if weight.turn else None
+
+
+def constants_of(weight: Panels, arithmetic: type[Arithmetic]) -> dict[str, Any]:
+    """What the code of any product depends on."""
+    return {"layout": weight.format, "arithmetic": arithmetic, "rotation": weight.turn.rotation if weight.turn else 1}
+
+
+def prepare_row(
+    k: Kernel, way: Arithmetic, x: Buffer, scales: Buffer | None, rotation: int, prepared: Buffer, row: Value
+) -> None:
+    """x: [groups, group]. Applies any turn, and stores the result as row `row` of `prepared`."""
+    size = way.layout.group
+    for group in k.range(prepared.shape[0]):
+        inputs = x.at(group)
+        if scales is not None:
+            own = scales.view(None, size).at(group)
+            turned = k.scratch(size)
+            for run in k.strips(size, max(rotation // LANES, 1)):
+                vectors = [inputs[lanes] * own[lanes] for lanes in run]
+                for lanes, vector in zip(run, maths.hadamard(k, vectors) if rotation > 1 else vectors, strict=True):
+                    turned[lanes] = vector
+            inputs = turned
+        way.prepare(k, inputs, prepared.at(group, row))
 
 
 def room_to_prepare(rows: int, weight: Panels, arithmetic: type[Arithmetic]) -> jax.ShapeDtypeStruct:
@@ -55,6 +82,7 @@ def room_to_prepare(rows: int, weight: Panels, arithmetic: type[Arithmetic]) -> 
 def product(
     k: Kernel,
     x: Buffer,
+    scales: Buffer | None,
     weights: Buffer,
     live_rows: Buffer,
     out: Buffer,
@@ -62,6 +90,7 @@ def product(
     *,
     layout: Format,
     arithmetic: type[Arithmetic],
+    rotation: int,
     gate: Activation | None,
 ) -> None:
     way = arithmetic(layout)
@@ -75,8 +104,7 @@ def product(
 
     for row in k.parallel(rows, grain=8):
         with k.when(row < live):
-            for group in k.range(groups):
-                way.prepare(k, x.at(row, group), prepared.at(group, row))
+            prepare_row(k, way, x.at(row), scales, rotation, prepared, row)
         with k.when(row >= live):
             for panel in k.range(panels):
                 maths.fill(k, out.at(row, panel), PANEL, 0)
@@ -135,43 +163,29 @@ def _add_group(
     """Adds one group's terms to totals: [count, PANEL]. The group comes from memory once, and then from the cache."""
     layout = way.layout
     size = layout.record.itemsize
-    lines = record.view(layout.lines, PANEL, dtype=np.int32)
     # Each load also asks for weights further on. These requests are spread over all tiles, so memory never rests.
     ahead = k.variable(max(size, _AHEAD))
     loads = layout.lines * PANEL // LANES
     pace = minimum(ceil_div(size, loads * _passes(k, way, count)), CACHE_LINE)
 
+    def prefetch() -> None:
+        record.prefetch(ahead)
+        ahead.set(ahead + pace)
+
     for row, height, width in k.tiles(count, way.accumulators(k), PANEL // LANES):
-        for strip in k.strips(PANEL, width):
-
-            def words(line: Index, strip: list[Lanes] = strip) -> list[Value]:
-                for i in range(len(strip)):
-                    record.prefetch(ahead + i * pace)
-                ahead.set(ahead + len(strip) * pace)
-                return [lines[line, lanes] for lanes in strip]
-
-            zeros = []
-            if layout.zero_dtype:
-                zeros = [_field(record, layout, "zeros", lanes) for lanes in strip]
-            sums = way.multiply(k, x.at(first + row).view(height, way.row_size), height, width, words, zeros)
-            for column, lanes in enumerate(strip):
-                scale = _field(record, layout, "scales", lanes) if layout.scale_dtype else None
+        for vectors in k.strips(PANEL, width):
+            strip = Strip(k, layout, record, vectors, prefetch)
+            sums = way.multiply(k, x.at(first + row).view(height, way.row_size), height, strip)
+            scales = strip.field("scales") if layout.scale_dtype else []
+            for column, lanes in enumerate(vectors):
                 for i in range(height):
                     before = totals[row + i, lanes]
                     more = sums[i][column]
-                    totals[row + i, lanes] = before + more if scale is None else k.fma(more, scale, before)
+                    totals[row + i, lanes] = k.fma(more, scales[column], before) if scales else before + more
 
     for _ in range(ceil_div(size - loads * CACHE_LINE, CACHE_LINE)):  # as many lines as the scales and zeros take
         record.prefetch(ahead)
         ahead.set(ahead + CACHE_LINE)
-
-
-def _field(record: Buffer, layout: Format, name: str, lanes: Lanes) -> Value:
-    """Some outputs' scales or zero points, as floats."""
-    assert layout.record.fields is not None
-    kind, offset, *_ = layout.record.fields[name]
-    values = record.at(offset).view(PANEL, dtype=kind.base)[lanes]
-    return values if values.is_float else values.to_float()
 
 
 def _passes(k: Kernel, way: Arithmetic, rows: Value) -> Value:
@@ -195,9 +209,10 @@ def swiglu(k: Kernel, both: Buffer, out: Buffer, *, width: int, activation: Acti
 
 
 def embed(table: Panels, tokens: jax.Array, cpu: Cpu) -> jax.Array:
-    """Rows of a dense matrix. An id outside it gives zeros."""
+    """Rows of a dense or coded matrix. An id outside it gives zeros."""
     width = table.data.shape[1] * table.format.group
-    (out,) = ffi.call(lookup, cpu, [table.data, tokens], [ffi.floats(len(tokens), width)], layout=table.format)
+    kernel = codes.lookup_coded if table.format.coding else lookup
+    (out,) = ffi.call(kernel, cpu, [table.data, tokens], [ffi.floats(len(tokens), width)], layout=table.format)
     return out[:, : table.shape[1]]
 
 

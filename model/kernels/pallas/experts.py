@@ -17,8 +17,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ...backend import Context
 from ...config import Activation
 from ...weights.int4 import TILE_IN, TILE_OUT, Int4Weight
+from ...weights.matrices import as_stored_takes
 from ...weights.params import Experts
-from ..xla.linear import activate, in_order
+from ..xla.linear import activate
 from . import Card, mosaic, streams
 from .mosaic import SWIZZLED, TILE, Copies
 from .streams import HALF, Exchange, Stream
@@ -48,7 +49,7 @@ def _product(
     width = weight.shape[0] // count // halves
     columns = TILE_OUT // halves  # of the result, in a block
     if packed := isinstance(weight, Int4Weight):
-        x, weight = in_order(x, weight)
+        x, weight = as_stored_takes(x, weight)
         x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % TILE_IN)))
     inputs = TILE_IN if packed else math.gcd(x.shape[1], 2 * TILE)  # in a stage
     stages = min(4 if height <= 16 else 2, x.shape[1] // inputs)

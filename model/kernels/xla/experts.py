@@ -14,7 +14,7 @@ from jax import lax
 from ...backend import Context
 from ...cache import NO_SLOT, write
 from ...config import ExpertsConfig
-from ...weights import int4
+from ...weights import matrices
 from ...weights.params import Experts
 from . import linear
 
@@ -97,7 +97,7 @@ def _in_a_loop(p: Experts, x: jax.Array, experts: jax.Array, context: Context) -
 
     def own(weight: Any, expert: jax.Array) -> Any:
         outputs = weight.shape[0] // config.count
-        return int4.rows_of(weight, expert * outputs, outputs)
+        return matrices.rows_of(weight, expert * outputs, outputs)
 
     def tile(i: jax.Array, results: jax.Array) -> jax.Array:
         result = _expert(own(p.gate_up.weight, experts[i]), own(p.down.weight, experts[i]), x[i], context)
@@ -112,7 +112,7 @@ def _of_sequence(p: Experts, x: jax.Array, chosen: jax.Array, shares: jax.Array,
     assert config is not None
 
     def by_expert(weight: Any) -> jax.Array:
-        dense = int4.dequantize(weight) if isinstance(weight, int4.Int4Weight) else weight
+        dense = matrices.dequantize(weight)
         return dense.reshape(config.count, -1, dense.shape[1])
 
     @jax.checkpoint

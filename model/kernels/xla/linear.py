@@ -1,4 +1,4 @@
-"""The product of activations with a dense or int4 matrix. x is [rows, in] and the weight [out, in], of one dtype."""
+"""The product of activations with a dense or packed matrix. x is [rows, in] and the weight [out, in], of one dtype."""
 
 import math
 
@@ -8,16 +8,22 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ...config import Activation
-from ...weights.int4 import Int4Weight, dequantize
+from ...weights import matrices
+from ...weights.int4 import Int4Weight
+from ...weights.matrices import Packed, Plain
 from ...weights.params import LowRank
 
 
-def partial_sums(x: jax.Array, weight: jax.Array | Int4Weight, dtype: DTypeLike, gpu: bool) -> jax.Array:
-    if isinstance(weight, Int4Weight):
-        x, weight = in_order(x, weight)
+def partial_sums(x: jax.Array, weight: Plain, dtype: DTypeLike, gpu: bool) -> jax.Array:
+    if isinstance(weight, Packed):
+        x, weight = matrices.as_stored_takes(x, weight)
         # Adding a zero that depends on x keeps the unpacking here. Otherwise XLA moves it out of the decode loop, and
         # holds every matrix unpacked at once.
-        weight = dequantize(weight.replace(packed=weight.packed + (jnp.isnan(x[0, 0]) & jnp.isinf(x[0, 0]))))
+        zero = jnp.isnan(x[0, 0]) & jnp.isinf(x[0, 0])
+        if isinstance(weight, Int4Weight):
+            weight = matrices.values(weight.replace(packed=weight.packed + zero))
+        else:
+            weight = matrices.values(weight.select(lambda array: array + zero))
     if gpu:
         return contract("ri,oi->ro", x, weight, dtype)[None]
     return _on_cpu(x, weight).astype(dtype)[None]
@@ -41,11 +47,6 @@ def activate(x: jax.Array, activation: Activation) -> jax.Array:
     if activation == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
         return x * jax.nn.sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     return jax.nn.silu(x) if activation == "silu" else jax.nn.sigmoid(x)
-
-
-def in_order(x: jax.Array, weight: Int4Weight) -> tuple[jax.Array, Int4Weight]:
-    """x with its inputs in the order of the weight's columns."""
-    return x if weight.order is None else x[:, weight.order], weight.replace(order=None)
 
 
 def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:

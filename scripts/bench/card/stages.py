@@ -24,7 +24,8 @@ from ....model.base.sources import SOURCES
 from ....model.config.families import REFERENCE_MODEL
 from ....model.kernels.pallas import Card
 from ....model.kernels.pallas.tuning import Tuning
-from ....model.weights.formats import WeightFormat, abstract_params
+from ....model.weights.building import abstract_params
+from ....model.weights.formats import WeightFormat
 from . import choices, items, loads, parity, trials
 from .journal import EventLog, Stop
 

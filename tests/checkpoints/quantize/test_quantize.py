@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import tiny
 from headrace.checkpoints import load_params, saving
-from headrace.checkpoints.packed import to_dense
 from headrace.checkpoints.quantize import rounding, tuning
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.engine.quantize import calibration
+from headrace.model.weights.matrices import to_dense
 from headrace.scripts.main import main
 from oracle import Oracle
 

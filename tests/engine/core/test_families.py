@@ -10,7 +10,8 @@ from headrace import model
 from headrace.checkpoints import load_params
 from headrace.checkpoints.trees import WeightTree
 from headrace.engine import SamplingParams
-from headrace.model.weights.formats import WeightFormat, build_params
+from headrace.model.weights.building import build_params
+from headrace.model.weights.formats import WeightFormat
 from oracle import Oracle, log_softmax, round_to_int4
 from scripted import Pair
 

@@ -26,7 +26,8 @@ from headrace.engine.device.speculation.speculate import Speculate
 from headrace.engine.device.state import Models
 from headrace.model.backends.xla import Xla
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
-from headrace.model.weights.formats import WeightFormat, abstract_params
+from headrace.model.weights.building import abstract_params
+from headrace.model.weights.formats import WeightFormat
 from headrace.model.weights.params import size_in_bytes
 from headrace.sched import Limits
 from hypothesis import given, settings

@@ -25,7 +25,8 @@ from headrace.model.base import child
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
 from headrace.model.kernels.pallas import Card, tilings
 from headrace.model.kernels.pallas.tuning import Tuning
-from headrace.model.weights.formats import WeightFormat, abstract_params
+from headrace.model.weights.building import abstract_params
+from headrace.model.weights.formats import WeightFormat
 
 REFERENCE = parse_config(REFERENCE_SETTINGS)
 SMALL = parse_config(
@@ -230,7 +231,7 @@ def test_each_kernel_can_be_turned_off(choose, caplog):
 
 
 def test_when_the_head_has_8_bits(choose):
-    dense, packed = WeightFormat(jnp.bfloat16), dataclasses.replace(INT4, int4_head=True)
+    dense, packed = WeightFormat(jnp.bfloat16), dataclasses.replace(INT4, quantize_head=True)
     assert choose(form=dense, int8_head=True).int8_head
     unwanted = {"int8_head": False}, {"disabled_kernels": ["int4_matmul"]}, {"tuning": Tuning(most_int8_head_rows=0)}
     measured = {"tuning": Tuning(int8_head=True)}

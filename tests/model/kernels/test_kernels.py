@@ -28,8 +28,9 @@ from headrace.model.kernels.pallas import Card, tilings
 from headrace.model.kernels.pallas.tuning import ROW_CLASSES, Product, Tiling, TunedProduct, Tuning
 from headrace.model.kernels.xla import deltanet
 from headrace.model.layers.linear import matmul
-from headrace.model.weights import int4
-from headrace.model.weights.formats import WeightFormat, build_for_devices
+from headrace.model.weights import int4, matrices
+from headrace.model.weights.building import build_for_devices
+from headrace.model.weights.formats import WeightFormat
 from headrace.model.weights.params import Attention, DeltaNet, Experts, Linear, LowRank
 from hypothesis import given
 from oracle import Oracle, delta_rule, gelu, log_softmax, round_to_int4, silu
@@ -121,7 +122,7 @@ def test_a_tall_matrix_is_the_same_in_slabs():
         (lambda rows: int4.quantize(rows, 32), weight),
         (lambda rows: int4.pack(*rows), int4.unpack(whole)),
     ):
-        jax.tree.map(np.testing.assert_array_equal, int4.in_slabs(make, source), whole)
+        jax.tree.map(np.testing.assert_array_equal, matrices.in_slabs(make, source), whole)
 
 
 def random_int4(outputs, inputs, group, zero_step=1):
@@ -546,8 +547,8 @@ def test_rounding(group):
     weight = np.random.default_rng(0).normal(size=(70, 384)).astype(np.float32)
     weight[0] = np.abs(weight[0]) + 1  # a range that leaves out 0
     packed = int4.quantize(jnp.asarray(weight), group)
-    np.testing.assert_allclose(int4.dequantize(packed), round_to_int4(weight, group), atol=1e-6)
-    assert not np.asarray(int4.dequantize(int4.quantize(jnp.zeros((2, 128)), group))).any()
+    np.testing.assert_allclose(matrices.dequantize(packed), round_to_int4(weight, group), atol=1e-6)
+    assert not np.asarray(matrices.dequantize(int4.quantize(jnp.zeros((2, 128)), group))).any()
 
 
 @pytest.mark.parametrize("case", ["random", "one key", "fast decay"])
@@ -572,7 +573,7 @@ def test_an_engine_generates_through_the_kernels(pallas, tmp_path, monkeypatch):
     for name, weight in tensors.items():
         if "proj" in name and not name.endswith(("_a.weight", "_b.weight")):
             packed = int4.quantize(jnp.asarray(weight, jnp.bfloat16), 32)
-            tensors[name] = np.asarray(int4.dequantize(packed), float)
+            tensors[name] = np.asarray(matrices.dequantize(packed), float)
     monkeypatch.setattr(hardware, "choose_backend", lambda *_: dataclasses.replace(pallas, int8_head=True))
     llm = tiny.engine(folder, dtype="bfloat16", quantization="int4", group_size=32, max_num_seqs=1)
     (result,) = llm.generate(tiny.prompts(5), parity.params(3))

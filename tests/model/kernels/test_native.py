@@ -19,7 +19,7 @@ from headrace.model.backends.wishes import Host, Wishes
 from headrace.model.backends.xla import Xla
 from headrace.model.kernels.native import compiler, crew, ffi, isa
 from headrace.model.layers.linear import matmul
-from headrace.model.weights import int4
+from headrace.model.weights import int4, matrices
 from headrace.model.weights.formats import WeightFormat
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU as JAX's default device")
@@ -52,7 +52,7 @@ def test_int4_with_8_bit_activations(native, group):
     backend, x = dataclasses.replace(native, int8_activations=True), normal(13, 256)
     x[0], x[1, :128] = 5, 0
     packed = int4.quantize(weights(70, 256).at[0].set(1), group)
-    expected = in_8_bits(x, 32) @ np.asarray(int4.dequantize(packed), float).T
+    expected = in_8_bits(x, 32) @ np.asarray(matrices.dequantize(packed), float).T
     np.testing.assert_allclose(product(x, backend.lay_out(packed, NARROW, False), backend), expected, atol=2e-4)
 
 
@@ -75,7 +75,7 @@ def test_pairs_round_the_activations_to_bfloat16(native):
     np.testing.assert_allclose(product(x, backend.lay_out(weight, NARROW, False), backend), expected, atol=1e-4)
 
 
-def matrices(backend):
+def laid_out(backend):
     dense = weights(320, 256)
     yield backend.lay_out(dense, NARROW, False)
     yield backend.lay_out(dense, NARROW, True)
@@ -85,7 +85,7 @@ def matrices(backend):
 def test_a_value_that_is_not_finite_survives_rounding(native):
     backend, x = dataclasses.replace(native, **ROUNDING), normal(4, 256)
     x[0, 3], x[1, 200], x.view(np.uint32)[2, 70] = np.nan, -np.inf, 0xFFFFFFFF
-    for matrix in matrices(backend):
+    for matrix in laid_out(backend):
         assert np.isfinite(product(x, matrix, backend)).any(1).tolist() == [False, False, False, True]
 
 
@@ -94,7 +94,7 @@ def test_a_row_has_the_same_bits_among_any_rows_and_threads(native, settings):
     backend, x = dataclasses.replace(native, **settings), normal(110, 256)
     x[7] *= 1e-39  # every thread must treat denormals alike
     alone = dataclasses.replace(backend, cpu=dataclasses.replace(backend.cpu, threads=1))
-    for matrix in matrices(backend):
+    for matrix in laid_out(backend):
         together = product(x, matrix, backend)
         for count in (1, 13):
             np.testing.assert_array_equal(product(x[7 : 7 + count], matrix, alone), together[7 : 7 + count])
@@ -128,7 +128,7 @@ def test_zero_points_that_a_trainer_has_moved(fastest, rounded):
     packed = packed.replace(zeros=packed.zeros - 8.25)
     matrix = backend.lay_out(packed, NARROW, False)
     jax.tree.map(np.testing.assert_array_equal, matrix.plain(), packed)
-    expected = (in_8_bits(x, 32) if rounded else x) @ np.asarray(int4.dequantize(packed), float).T
+    expected = (in_8_bits(x, 32) if rounded else x) @ np.asarray(matrices.dequantize(packed), float).T
     np.testing.assert_allclose(product(x, matrix, backend), expected, atol=2e-4)
 
 
