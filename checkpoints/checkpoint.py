@@ -8,6 +8,7 @@ from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig, families
 from ..model.config.settings import text_settings
 from .files import ADAPTER_CONFIG, MANIFEST, MODELOPT_CONFIG, Hub, Source, locate, missing
+from .gguf import choice
 from .overrides import overridden
 from .schemes import Scheme, parse_scheme
 from .stores import ORBAX_FOLDER, read_manifest
@@ -34,11 +35,29 @@ class Checkpoint:
         return bare or (self.source is not None and self.source.has("modules.json"))
 
 
+def locate_model(model: str, revision: str | None, hub: Hub | None, with_tokenizer: bool = True) -> Source:
+    """A folder, a Hub model or a GGUF file."""
+    hub = hub or Hub()
+    if not (paths := choice.find_files(model, revision, hub)):
+        source = locate(model, revision, hub)
+        if not source.repository or source.small_files("*.json"):
+            return source
+        if not (paths := choice.from_hub(model, None, revision, hub)):
+            return source
+    from .gguf.source import open_source  # the package is slow to import
+
+    return open_source(paths, with_tokenizer)
+
+
 def open_checkpoint(
-    model: str, revision: str | None = None, hub: Hub | None = None, overrides: Mapping[str, Any] | None = None
+    model: str,
+    revision: str | None = None,
+    hub: Hub | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    with_tokenizer: bool = True,
 ) -> Checkpoint:
     """`overrides` replace keys of config.json."""
-    source = locate(model, revision, hub)
+    source = locate_model(model, revision, hub, with_tokenizer)
     path = source.folder / "config.json"
     if source.has(ADAPTER_CONFIG) and not source.has(path.name):
         raise CheckpointError(f"{model} is a LoRA adapter; load its base model with enable_lora, and use lora_request")
@@ -56,7 +75,9 @@ def open_checkpoint(
         config = families.parse_config(raw)
         scheme = Scheme("native") if native else parse_scheme(quantization)
     except CheckpointError as error:
-        raise CheckpointError(f"{path}: {error}") from None
+        raise CheckpointError(f"{source.folder if source.weights else path}: {error}") from None
+    if source.weights:
+        scheme = Scheme("gguf")
     generation = source.json("generation_config.json")
 
     end_ids: set[int] = set()

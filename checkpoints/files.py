@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -65,10 +65,15 @@ class Source:
     repository: str | None = None
     hub: Hub = Hub()
     complete: bool = True  # False if the Hub's cache lacks some of the `PROCESSOR_FILES`
+    # A GGUF file stands in for the folder. It has these parts, and its small files are made from its keys.
+    weights: tuple[Path, ...] = ()
+    made: Mapping[str, bytes] | None = field(default=None, compare=False, repr=False)
 
     @functools.cached_property
     def _contents(self) -> dict[str, bytes]:
         """All but the weights, read once, as the folder may be deleted or saved over while the model is in use."""
+        if self.made is not None:
+            return dict(self.made)
         paths = [self.folder / name for name in _FETCHED_FIRST if "*" not in name]
         paths += [path for pattern in _FETCHED_FIRST if "*" in pattern for path in sorted(self.folder.glob(pattern))]
         found = (path for path in paths if os.path.lexists(path) and not path.is_dir())
@@ -95,7 +100,7 @@ class Source:
     def fetch(self, names: Sequence[str]) -> None:
         if self.repository and not all((self.folder / name).exists() for name in names):
             log.info("Downloading the weights of %s", self.repository)
-            _download(self.repository, self.folder.name, names, self.hub)  # a snapshot is named for its commit
+            download(self.repository, self.folder.name, names, self.hub)  # a snapshot is named for its commit
 
     def offers(self, name: str) -> bool:
         """Whether the model has a file, fetched or not. With no way to ask the Hub, only a fetched one counts."""
@@ -118,9 +123,9 @@ def locate(model: str, revision: str | None = None, hub: Hub | None = None) -> S
     if (earlier := path.parent / f".{path.name}.saving" / "earlier").is_dir():
         raise CheckpointError(f"a save to {model} was interrupted; the earlier checkpoint is whole in {earlier}")
     if os.path.exists(path):
-        if path.suffix == ".gguf":
-            raise CheckpointError(f"{model}: GGUF is not implemented; use the model's safetensors release")
-        raise CheckpointError(f"{model} is a file; give the folder that holds config.json and the weights")
+        raise CheckpointError(
+            f"{model} is a file; give a GGUF file, or the folder that holds config.json and the weights"
+        )
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise CheckpointError(f"there is no folder {model}; give a model's folder or a Hub name like Qwen/Qwen3.5-4B")
     return _snapshot(model, revision, hub or Hub())
@@ -131,9 +136,9 @@ def _snapshot(repository: str, revision: str | None, hub: Hub) -> Source:
     import huggingface_hub
 
     try:
-        source = Source(_download(repository, revision, _FETCHED_FIRST, hub), repository, hub)
+        source = Source(download(repository, revision, _FETCHED_FIRST, hub), repository, hub)
     except _NotAllCached:
-        source = Source(_download(repository, revision, _NEEDED_TO_RUN, hub), repository, hub, complete=False)
+        source = Source(download(repository, revision, _NEEDED_TO_RUN, hub), repository, hub, complete=False)
     has_vocabulary = source.has("tokenizer.json") or source.has("tokenizer.model")
     if huggingface_hub.constants.HF_HUB_OFFLINE and has_vocabulary and not source.has("tokenizer_config.json"):
         raise CheckpointError(  # an older cache has no such list
@@ -143,11 +148,22 @@ def _snapshot(repository: str, revision: str | None, hub: Hub) -> Source:
     return source
 
 
+def listed_files(repository: str, revision: str | None, hub: Hub) -> list[str]:
+    """With no way to ask the Hub, those that its cache has."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.list_repo_files(repository, revision=revision, token=hub.token)
+    except Exception:  # the client raises its HTTP library's errors too
+        folder = download(repository, revision, [], hub)  # which explains any other failure
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
+
 class _NotAllCached(CheckpointError):
     pass
 
 
-def _download(repository: str, revision: str | None, names: Sequence[str], hub: Hub) -> Path:
+def download(repository: str, revision: str | None, names: Sequence[str], hub: Hub) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
     from huggingface_hub.utils import tqdm

@@ -104,6 +104,8 @@ def stamp(paths: Iterable[Path]) -> list[tuple[str, int, int, int, int]] | None:
 
 
 def weight_files(source: Source) -> list[Path]:
+    if source.weights:
+        return list(source.weights)
     return [source.folder / MANIFEST, source.folder / ORBAX_FOLDER] if source.has(MANIFEST) else shards(source)
 
 

@@ -6,7 +6,7 @@ import mmap
 import operator
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig
 from ..model.weights import matrices
 from ..model.weights.building import Fetch
-from ..model.weights.coded import Coding
-from ..model.weights.formats import WeightFormat
+from ..model.weights.coded import Coded, Coding
+from ..model.weights.formats import Packing, WeightFormat
 from ..model.weights.matrices import OnHost, Rows
 from ..model.weights.specs import EMBEDDING, HEAD, LAYER_EMBEDDING, Spec, describe_draft_head, specs
 from . import fp8, native
@@ -33,7 +33,17 @@ from .stores import FLOATS, Entry, OrbaxStore, SafetensorsStore, stamp, weight_f
 
 _FIX = "check that config.json and the weights belong together, and that every shard is there"
 
-Module = PackedModule | NativeModule | Int8Module
+if TYPE_CHECKING:
+    from .gguf.store import GgufStore
+
+
+class Module(Protocol):
+    """A matrix that stays packed, or a stack with one for each expert."""
+
+    @property
+    def packing(self) -> Packing | Coding: ...
+
+    def decode(self, expert: int | None = None) -> Rows: ...
 
 
 class _Part(NamedTuple):
@@ -54,9 +64,10 @@ class Tensors:
         config = checkpoint.config
         assert source is not None
         self._folder = source.folder
-        is_native = scheme and scheme.layout == "native"
         self.files = weight_files(source)
-        self._store = OrbaxStore(source) if is_native else SafetensorsStore(self.files)
+        self._gguf = _open_gguf(source, config) if source.weights else None
+        is_native = scheme and scheme.layout == "native"
+        self._store = self._gguf or (OrbaxStore(source) if is_native else SafetensorsStore(self.files))
         self.stamp = stamp(self.files)
         self._scheme = scheme
         self.label = source.repository or source.folder.name
@@ -102,6 +113,8 @@ class Tensors:
     @property
     def size_in_bytes(self) -> int:
         """As they are stored, without the tensors that the text model doesn't use."""
+        if self._gguf:
+            return sum(path.stat().st_size for path in self.files)
         return sum(math.prod(entry.shape) * int(re.findall(r"\d+", entry.dtype)[0]) // 8 for entry in self._used)
 
     @property
@@ -109,6 +122,15 @@ class Tensors:
         """Whether every matrix that doesn't stay packed is stored in bfloat16, or in FP8, which is decoded to that."""
         entries = (self._entries.get(self._stored(name)) for name in self._matrices if name not in self.packings)
         return all(entry is not None and entry.dtype in ("BF16", *fp8.DTYPES) for entry in entries)
+
+    @property
+    def widened(self) -> bool:
+        """Whether some that were rounded can only be read as floats."""
+        return bool(self._gguf and self._gguf.widened)
+
+    def report_widening(self, form: WeightFormat) -> None:
+        if self._gguf:
+            self._gguf.report_widening(jnp.dtype(form.dtype).itemsize)
 
     def read(self, name: str) -> OnHost:
         """One tensor, as it is stored. FP8 is decoded."""
@@ -129,7 +151,9 @@ class Tensors:
     def fetcher(self, form: WeightFormat) -> Fetch:
         def fetch(spec: Spec) -> OnHost:
             if spec.name in form.stored:
-                return matrices.joined([self.read(name) for name, _ in spec.tensors])
+                whole = matrices.joined([self.read(name) for name, _ in spec.tensors])
+                as_int4 = isinstance(whole, Coded) and isinstance(form.stored[spec.name], Packing)
+                return matrices.as_int4(whole) if as_int4 else whole
             return self._fetch(spec, form.dtype_of(spec))
 
         return fetch
@@ -203,7 +227,10 @@ class Tensors:
         suffixes = native.SUFFIXES if is_native else tuple(filter(None, SUFFIXES.get(scheme.layout, ())))
         for name, shape in (tensor for spec in possible for tensor in (*spec.tensors, spec.fused) if tensor):
             if name in entries:
-                if name in self._fp8 and entries[name].dtype == "I8" and entries[name].shape == shape:
+                if self._gguf and name in self._gguf.modules:
+                    del entries[name]
+                    modules[name] = self._gguf.modules[name]
+                elif name in self._fp8 and entries[name].dtype == "I8" and entries[name].shape == shape:
                     modules[name] = Int8Module(entries.pop(name), self._fp8[name], read)
                 continue
             if len(shape) == 2:
@@ -265,6 +292,14 @@ class Tensors:
                     f"tensor {entry.name} of {entry.path} is {entry.dtype}, which is not implemented; "
                     "use the model's 16- or 32-bit release"
                 )
+
+
+def _open_gguf(source: Source, config: ModelConfig) -> "GgufStore":
+    from .gguf.source import GgufSource  # the package is slow to import
+    from .gguf.store import GgufStore
+
+    assert isinstance(source, GgufSource)
+    return GgufStore(source.container, config)
 
 
 def _parts_of(spec: Spec) -> Iterator[tuple[str, _Part]]:

@@ -24,8 +24,8 @@ _SPECULATIVE_KEYS = {
 def _load_format(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
     if value == "dummy":
         return {"random_weights": True}
-    if value not in ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"):
-        raise ValueError("only Hugging Face's safetensors layout is read; use auto, and quantization='int4' for 4 bits")
+    if value not in ("auto", "hf", "gguf", "safetensors", "fastsafetensors", "runai_streamer"):
+        raise ValueError("only safetensors and GGUF are read; use auto, and quantization='int4' for 4 bits")
     return {}
 
 

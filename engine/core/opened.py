@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...checkpoints.checkpoint import Checkpoint, open_checkpoint, reference_shape
-from ...checkpoints.files import ADAPTER_CONFIG, Hub, Source, locate, read_text
+from ...checkpoints.checkpoint import Checkpoint, locate_model, open_checkpoint, reference_shape
+from ...checkpoints.files import ADAPTER_CONFIG, Hub, Source, read_text
 from ...checkpoints.pooling import Embedder, read_embedder
 from ...model.base.errors import CheckpointError, OptionError, brief
 from ...model.config.families import REFERENCE_MODEL
@@ -117,13 +117,13 @@ class OpenedModel:
 
 def open_model(model: str | os.PathLike[str], options: EngineOptions, *, legacy: bool = False) -> OpenedModel:
     if not isinstance(model, str | os.PathLike) or not model:
-        raise CheckpointError(f"model must be a Hub name or a folder, not {brief(model)}")
+        raise CheckpointError(f"model must be a Hub name, a folder or a GGUF file, not {brief(model)}")
     name = model if isinstance(model, str) else os.path.abspath(model)
     hub = Hub(options.download_dir, options.hf_token)
     if options.random_weights and name == REFERENCE_MODEL and options.revision is None and not options.hf_overrides:
         checkpoint = reference_shape()
     else:
-        checkpoint = open_checkpoint(name, options.revision, hub, options.hf_overrides)
+        checkpoint = open_checkpoint(name, options.revision, hub, options.hf_overrides, not options.tokenizer)
     checkpoint = legacy_checkpoint(checkpoint) if legacy else checkpoint
     adapters = AdapterShelf(options, checkpoint.config, hub)
     options = _settled(name, options, checkpoint, adapters)
@@ -132,7 +132,7 @@ def open_model(model: str | os.PathLike[str], options: EngineOptions, *, legacy:
 
     source = checkpoint.source
     if options.tokenizer or options.tokenizer_revision not in (None, options.revision):
-        source = locate(options.tokenizer or name, options.tokenizer_revision, hub)
+        source = locate_model(options.tokenizer or name, options.tokenizer_revision, hub)
     tokenizer = _open_tokenizer(source, checkpoint, options, legacy)
     if template := options.chat_template:
         tokenizer.chat_template.replace(template if "{" in template else read_text(Path(template).expanduser()))

@@ -18,7 +18,7 @@ _UNIMPLEMENTED |= dict.fromkeys(
         *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens", "top_h"),
         *("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "exponential_decay_length_penalty"),
         *("sequence_bias", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "force_words_ids"),
-        *("token_healing", "watermarking_config"),
+        *("token_healing", "watermarking_config", "mirostat", "xtc_probability"),
     ),
     (),
 )

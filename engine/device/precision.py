@@ -1,6 +1,7 @@
 """Chooses the form in which weights are held, and the back end that runs them."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
@@ -8,18 +9,25 @@ import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.tensors import Tensors
+from ...model.base.errors import OptionError
 from ...model.config import ModelConfig
 from ...model.weights.building import abstract_params
 from ...model.weights.coded import Coding
 from ...model.weights.formats import Packing, Rounding, WeightFormat, check_split
+from ...model.weights.matrices import fits_int4
 from ...model.weights.params import Params, size_in_bytes
-from ...model.weights.specs import describe
+from ...model.weights.specs import EMBEDDING, LAYER_EMBEDDING, describe
 from ..common.engine_options import EngineOptions
+from ..common.progress import human
 from . import hardware
 from .hardware import Memory
 from .loading import Loadable
 from .mesh import Mesh
 from .planner import Planner
+
+log = logging.getLogger("headrace")
+
+_MOST_WIDENED = 0.75  # of the memory
 
 Sample = Callable[[], np.ndarray]  # gives the ids to calibrate on
 
@@ -53,6 +61,27 @@ def choose_format(
     return wide if fits else half
 
 
+def _for_a_gpu(config: ModelConfig, form: WeightFormat, memory: Memory, tp_size: int) -> WeightFormat:
+    """It has kernels for int4 alone. Other codings run fastest as floats. If those don't fit, XLA unpacks them."""
+    stored: dict[str, Packing | Coding] = {}
+    for name, packing in form.stored.items():
+        if isinstance(packing, Packing):
+            stored[name] = packing
+        elif fits_int4(packing) and name not in (EMBEDDING, LAYER_EMBEDDING):
+            stored[name] = Packing(packing.group, packing.order, packing.turn)
+    widened = dataclasses.replace(form, stored=stored)
+    sizes = [size_in_bytes(abstract_params(config, each, tp_size)) for each in (widened, form)]
+    if form.int4 or form.int8 or sizes[0] > memory.allowed * _MOST_WIDENED:
+        log.warning("A GPU has kernels for int4 alone, so XLA unpacks the other weights in each step, which is slow")
+        return form
+    if len(stored) < len(form.stored):
+        log.info(
+            "A GPU has kernels for int4 alone, so the other weights are held as floats: %s in all, in place of %s",
+            *map(human, sizes),
+        )
+    return widened
+
+
 def _usual_rounding(options: EngineOptions, gpu: bool) -> Rounding:
     """On a GPU a rotation would take a kernel of its own, where scales fold into the operation before."""
     if options.quantization and not gpu:
@@ -73,7 +102,12 @@ def settle(
         speculative = options.speculative_config
         tensors = Tensors(checkpoint, draft_head=speculative is not None and speculative.method == "mtp")
         config = tensors.config
+        if options.quantization and tensors.widened:
+            raise OptionError(f"quantization={options.quantization!r} would round this file again; leave it unset")
         form = choose_format(config, options, gpu, memory, tensors.packings, tp_size)
+        tensors.report_widening(form)
+    if gpu and form.any_coded:
+        form = _for_a_gpu(config, form, memory, tp_size)
 
     backend = hardware.choose_backend(options, mesh.devices, config, form, tp_size)
     backend = dataclasses.replace(backend, split=split)

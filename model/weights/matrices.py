@@ -11,7 +11,7 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from . import coded, int4
-from .coded import Coded
+from .coded import Coded, Coding
 from .int4 import Int4Weight, Rounded
 
 Packed = Int4Weight | Coded  # as a parameter tree has it
@@ -110,6 +110,21 @@ def joined(parts: Sequence[Any], join: Callable[[list[Any]], Any] = np.concatena
     if not isinstance(first, Rows):
         return join(list(parts))
     return first.with_arrays([join(list(each)) for each in zip(*(part.arrays for part in parts), strict=True)])
+
+
+def fits_int4(coding: Coding) -> bool:
+    return (
+        coding.bits == 4
+        and coding.group in int4.GROUP_SIZES
+        and not (coding.table or coding.offset_dtype or coding.span)
+    )
+
+
+def as_int4(weight: Coded) -> Rounded:
+    """Of a coding that `fits_int4`, on the host."""
+    scales = weight.fields["scales"]
+    zeros = np.full(scales.shape, weight.coding.zero, np.uint8)
+    return Rounded(coded.unpack(weight.fields["words"], 4), scales, zeros, weight.order, weight.turn)
 
 
 def changed(weight: Rows, **changes: Any) -> Rows:

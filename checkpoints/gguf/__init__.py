@@ -1,0 +1,1 @@
+"""GGUF files, read as the checkpoint that they were converted from."""

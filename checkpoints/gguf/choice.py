@@ -1,0 +1,89 @@
+"""Finds the GGUF files that a model's name means: FILE.gguf, FOLDER:TAG, OWNER/REPO:TAG, or either with no tag."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...model.base.errors import CheckpointError, brief
+from ..files import Hub, download, listed_files
+
+log = logging.getLogger("headrace")
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_USUAL_TAGS = "Q4_K_M", "Q8_0"
+_NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-", re.IGNORECASE)  # towers, statistics and drafters
+_MOST_SHOWN = 12
+
+
+def find_files(model: str, revision: str | None, hub: Hub) -> list[Path] | None:
+    """All the parts of one model, fetched if need be. None if the name is not of that kind."""
+    path = Path(os.path.expanduser(model))
+    name, tag = model, None
+    if not os.path.exists(path) and (found := re.fullmatch(r"(.+):([\w.-]+)", model)):
+        name, tag = found[1], found[2]
+        path = Path(os.path.expanduser(name))
+    if os.path.exists(path) or (path.suffix.lower() == ".gguf" and not tag):
+        paths = _on_disk(path, tag)
+        if paths and revision is not None:
+            raise CheckpointError(f"revision applies to Hub models, and {model} is on disk; leave it unset")
+        return paths
+    repository = re.sub(r"^(https://)?(hf|huggingface)\.co/", "", name)
+    if repository.count("/") != 1 or repository.startswith((".", "/", "~")):
+        return None
+    return from_hub(repository, tag, revision, hub) if tag or "gguf" in repository.lower() else None
+
+
+def from_hub(repository: str, tag: str | None, revision: str | None, hub: Hub) -> list[Path] | None:
+    """A repository holds many sizes, and only the one is fetched."""
+    if not (names := _chosen(listed_files(repository, revision, hub), tag, repository)):
+        return None
+    folder = download(repository, revision, list(map(glob.escape, names)), hub)
+    return [folder / name for name in names]
+
+
+def _on_disk(path: Path, tag: str | None) -> list[Path] | None:
+    if os.path.isdir(path):
+        if not tag and (path / "config.json").exists() and any(path.glob("*.safetensors")):
+            return None
+        files = [*path.glob("*.gguf"), *path.glob("*/*.gguf")]
+        names = _chosen([file.relative_to(path).as_posix() for file in files], tag, str(path))
+        return [path.absolute() / name for name in names] or None
+    if tag or not (path.suffix.lower() == ".gguf" or _begins_as_gguf(path)):
+        return None
+    return [path.absolute().with_name(name) for name in _parts_of(path.name)]
+
+
+def _begins_as_gguf(path: Path) -> bool:
+    """Ollama keeps its files under their hashes."""
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError:
+        return False
+
+
+def _parts_of(name: str) -> list[str]:
+    if not (found := _PART.search(name)):
+        return [name]
+    return [f"{name[: found.start()]}-{number + 1:05}-of-{found[2]}.gguf" for number in range(max(int(found[2]), 1))]
+
+
+def _chosen(files: Sequence[str], tag: str | None, where: str) -> list[str]:
+    """Empty if there is no tag and no GGUF file. Of several matches, the shortest name has the least beside the tag."""
+    models = {_parts_of(name)[0] for name in files if name.lower().endswith(".gguf") and not _NO_MODEL.search(name)}
+    ordered = sorted(models, key=lambda name: (len(name), name))
+    for wanted in [tag] if tag else _USUAL_TAGS:
+        pattern = re.compile(rf"(^|[-./]){re.escape(wanted)}([.-]|$)", re.IGNORECASE)
+        if matches := list(filter(pattern.search, ordered)):
+            ordered = matches
+            break
+    else:
+        if tag:
+            offered = ", ".join(sorted(models)[:_MOST_SHOWN]) or "none"
+            raise CheckpointError(f"{where} has no GGUF file for {brief(tag)}; it has {offered}")
+    if ordered:
+        log.info("Using %s of %s", ordered[0], where)
+    return _parts_of(ordered[0]) if ordered else []
