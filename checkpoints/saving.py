@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fnmatch
+import itertools
 import json
 import operator
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError
 
@@ -20,7 +22,9 @@ from ..model.base.errors import CheckpointError, OptionError, brief
 from ..model.config import ModelConfig
 from ..model.config.settings import with_kept_rope_numbers
 from ..model.weights import int4, matrices
-from ..model.weights.formats import narrowed
+from ..model.weights.building import build_params
+from ..model.weights.folding import folded
+from ..model.weights.formats import WeightFormat, narrowed
 from ..model.weights.int4 import Int4Weight
 from ..model.weights.matrices import OnHost, Plain, Rows
 from ..model.weights.params import Params
@@ -29,6 +33,7 @@ from . import export, native
 from .checkpoint import Checkpoint
 from .files import CARRIED_FILES, MANIFEST, MORE_TEMPLATES, SMALL_FILES, TOKENIZER_FILES, Source
 from .stores import ORBAX_FOLDER, OrbaxStore
+from .tensors import Tensors
 
 Format = Literal["native", "safetensors"]
 Named = Iterable[tuple[str, OnHost]]
@@ -40,6 +45,15 @@ def tensors_of(params: Params) -> Iterator[tuple[str, OnHost]]:
     """By Hugging Face's names, on the host, free of the fusing and tiling that kernels want."""
     for spec, array in arrays(params):
         yield from cut_apart(spec, on_host(array))
+
+
+def tensors_for(tensors: Tensors, format: Format) -> Named:
+    """All of a checkpoint's. Other engines know no turns, so for them any scales are folded into the norms."""
+    named: Named = ((name, tensors.read(name)) for name in tensors.names)
+    if format == "safetensors" and any(each.turn and each.turn.rotation == 1 for each in tensors.packings.values()):
+        form = WeightFormat(jnp.float32, stored=tensors.packings)
+        named = tensors_of(folded(build_params(tensors.config, form, tensors.fetcher(form))))
+    return itertools.chain(named, tensors.spare())
 
 
 def on_host(array: Plain) -> OnHost:

@@ -1,6 +1,5 @@
 """Writes a model, dense or 4-bit, as a native checkpoint or for transformers and vLLM. No value changes."""
 
-import itertools
 import logging
 from typing import get_args
 
@@ -43,7 +42,7 @@ def run(values: flags.Values) -> int:
     opened = open_model(flags.model_name(values), EngineOptions(**flags.given(values, EngineOptions)))
     tensors = Tensors(opened.checkpoint)
     log.info("Converting %s of weights", human(tensors.size_in_bytes))
-    named = itertools.chain(((name, tensors.read(name)) for name in tensors.names), tensors.spare())
+    named = saving.tensors_for(tensors, values.format)
     saving.save(
         named, tensors.config, opened.checkpoint, opened.tokenizer_source, target, values.overwrite, values.format
     )

@@ -13,7 +13,7 @@ from . import convert, flags
 def define(values: flags.Values) -> None:
     flags.define_fields(values, QuantizeOptions)
     convert.define_files(values)
-    flags.define_fields(values, EngineOptions, ("group_size", "quantize_head", "keep_dense"))
+    flags.define_fields(values, EngineOptions, ("rounding", "group_size", "quantize_head", "keep_dense"))
     absl_flags.DEFINE_enum("output_format", "text", ["text", "json"], "Of the report.", flag_values=values)
 
 

@@ -48,7 +48,7 @@ ORDERS = {
 }
 # Libraries' names: named tuples', and those that have no public counterpart.
 PRIVATE_ELSEWHERE = {"_replace", "_asdict", "_make", "_fields", "_exit", "_convert_weight_to_int4pack"}
-PRIVATE_ELSEWHERE |= {"_weight_int4pack_mm"}
+PRIVATE_ELSEWHERE |= {"_weight_int4pack_mm", "_build_fields", "_get_field_parts"}
 
 
 def sources(folder):

@@ -15,6 +15,7 @@ import numpy as np
 from ...model.base import disk
 from ...model.base.errors import CheckpointError
 from ...model.weights.int4 import Rounded
+from ...model.weights.turns import Turn
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,15 +38,19 @@ class Journal:
 
     def block(self, name: str, make: Callable[[], dict[str, Rounded]]) -> dict[str, Rounded]:
         def flat() -> Arrays:
-            return {
-                f"{tensor}/{i}": array
-                for tensor, (q, scales, zeros, *_) in make().items()
-                for i, array in enumerate((q, scales.view(np.uint16), zeros))
-            }
+            arrays: Arrays = {}
+            for tensor, (q, scales, zeros, _, turn) in make().items():
+                fields = [q, scales.view(np.uint16), zeros, *([turn.scales, turn.rotation] if turn else [])]
+                arrays |= {f"{tensor}/{i}": np.asarray(field) for i, field in enumerate(fields)}
+            return arrays
+
+        def rounded(tensor: str) -> Rounded:
+            q, scales, zeros, *rest = (saved[f"{tensor}/{i}"] for i in range(5) if f"{tensor}/{i}" in saved)
+            turn = Turn(rest[0], int(rest[1])) if rest else None  # type: ignore[arg-type]
+            return Rounded(q, scales.view(jnp.bfloat16), zeros, None, turn)
 
         saved = self.arrays(name, flat)
-        tensors = [key.removesuffix("/0") for key in saved if key.endswith("/0")]
-        return {t: Rounded(saved[f"{t}/0"], saved[f"{t}/1"].view(jnp.bfloat16), saved[f"{t}/2"]) for t in tensors}
+        return {tensor: rounded(tensor) for tensor in (key[:-2] for key in saved if key.endswith("/0"))}
 
 
 @contextlib.contextmanager

@@ -5,40 +5,45 @@ block is tuned to take the rounded model's states to the original's, so it also 
 """
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...model import decoder
-from ...model.backend import Context
 from ...model.backends.xla import for_default_device
 from ...model.base.errors import CheckpointError
-from ...model.config import LayerConfig, ModelConfig
+from ...model.config import ModelConfig
 from ...model.kernels.xla.linear import contract
 from ...model.kernels.xla.norm import rms_norm
-from ...model.layers.inputs import layer_inputs
-from ...model.weights.formats import WeightFormat
+from ...model.weights.formats import Packing, WeightFormat
 from ...model.weights.int4 import Rounded
-from ...model.weights.matrices import joined, to_dense
-from ...model.weights.params import Layer, LayerInputs, Linear
-from ...model.weights.specs import EMBEDDING, HEAD, describe
+from ...model.weights.matrices import OnHost, Rows, joined, to_dense
+from ...model.weights.specs import EMBEDDING, HEAD, specs
 from ..tensors import Tensors
 from . import rounding, tuning
+from .budget import Budget
+from .layers import (
+    ORIGINAL,
+    ROUNDED,
+    TOKENS_A_STEP,
+    BlockStates,
+    Original,
+    Streams,
+    layer_moments,
+    outer,
+    slices,
+    total_moments,
+)
+from .rounding import Draft
 
-TOKENS_A_STEP = 512
-_ORIGINAL, _ROUNDED = range(2)
 _HEAD_ROWS = 8192  # the head's rows don't interact, so it is tuned in blocks of this many
 
 # Gives a block's saved result by its name, or else calls the function and saves what that returns.
 Remember = Callable[[str, Callable[[], dict[str, Rounded]]], dict[str, Rounded]]
-# By the tensors that share an input x, the sum of x x^T. Experts' down projections have none.
-Moments = dict[tuple[str, ...], jax.Array]
 
 
 @dataclass(frozen=True)
@@ -52,162 +57,94 @@ class Quality:
     top_token_agreement: float
 
 
-class _States(NamedTuple):
-    """A block's inputs and its target. Each leads with [sequences, tokens]."""
-
-    original: np.ndarray  # float32 [..., hidden]
-    rounded: np.ndarray
-    shared: np.ndarray | None = None  # the rounded model's keys and values, in a layer that reads another's
-    given: np.ndarray | None = None  # the layer's own input from each token
-
-    def some(self, rows: Any) -> "_States":
-        return jax.tree.map(lambda array: array[rows], self)
-
-
-class _Text:
-    """Some sequences on their way through both models, which begin alike."""
-
-    def __init__(self, embedded: np.ndarray, layer_inputs: list[np.ndarray] | None) -> None:
-        self.streams = embedded, embedded.copy()
-        self._layer_inputs = layer_inputs
-        self._shared: dict[tuple[int, int | None], np.ndarray] = {}  # by model, and the layer that made them
-
-    def states(self, index: int, layer: LayerConfig) -> _States:
-        given = self._layer_inputs[index] if self._layer_inputs else None
-        return _States(*self.streams, self._shared.get((_ROUNDED, layer.kv_layer)), given)
-
-    def advance(self, model: int, index: int, block: "_Block", weights: dict[str, jax.Array]) -> None:
-        """Takes one model's stream through its layer of this index."""
-        layer = block.config.layers[index]
-        stream = self.streams[model]
-        inputs = _States(stream, stream, self._shared.get((model, layer.kv_layer)), self.states(index, layer).given)
-        is_read = any(other.kv_layer == index for other in block.config.layers)
-        made = []
-        for rows in _slices(stream):
-            keys_and_values, stream[rows] = _run(block, weights, inputs.some(rows))
-            if is_read:
-                made.append(np.asarray(keys_and_values))
-        if made:
-            self._shared[model, index] = np.concatenate(made)
-
-
 class Quantizer:
-    def __init__(self, tensors: Tensors, form: WeightFormat, steps: int, seed: int) -> None:
-        self._tensors = tensors
+    def __init__(
+        self, tensors: Tensors, form: WeightFormat, steps: int, seed: int, most_bytes: int | None = None
+    ) -> None:
+        """With `most_bytes`, the embeddings are in 8 bits, and what is left gives some matrices more than 4."""
+        self._original = Original(tensors)
         self._config = tensors.config
         self._steps = steps
         self._seed = seed
-        self._tree = describe(tensors.config, form.own_head)
-        pieces = [piece for spec in jax.tree.leaves(self._tree) for piece in spec.split()]
-        self._sizes = {piece.name: packing.group for piece in pieces if (packing := form.packing_of(piece))}
-        self.rounded: dict[str, Rounded] = {}
+        pieces = [piece for spec in specs(tensors.config, form.own_head) for piece in spec.split()]
+        self._packings = {piece.name: each for piece in pieces if isinstance(each := form.packing_of(piece), Packing)}
+        self._budget = Budget(self._original, form, self._packings, most_bytes) if most_bytes else None
+        self._bits: dict[str, int] = {}  # of the tensors that have more than 4
+        self._rounded: dict[str, Rows] = {}
 
     @property
     def blocks(self) -> int:
-        return len(self._tree.layers) + (-(-self._config.vocab_size // _HEAD_ROWS) if HEAD in self._sizes else 0)
+        return len(self._config.layers) + (-(-self._config.vocab_size // _HEAD_ROWS) if HEAD in self._packings else 0)
 
-    def run(self, calibration: np.ndarray, held_out: np.ndarray, remember: Remember) -> Quality:
-        """calibration, held_out: [sequences, tokens]."""
-        texts = self._embed(calibration), self._embed(held_out)
-        for index, described in enumerate(self._tree.layers):
-            self._round_layer(index, described, texts, remember)
-        taught, tested = (_States(*text.streams) for text in texts)
-        norm = jnp.asarray(self._read("norm.weight"), jnp.float32)
+    def choose_bits(self, calibration: np.ndarray, on_layer: Callable[[], None]) -> dict[str, int]:
+        return self._budget.bits(calibration, self._seed, on_layer) if self._budget else {}
+
+    def run(self, calibration: np.ndarray, held_out: np.ndarray, bits: dict[str, int], remember: Remember) -> Quality:
+        """calibration, held_out: [sequences, tokens]. `bits` are those of `choose_bits`."""
+        original = self._original
+        self._bits = bits
+        self._rounded = dict(self._budget.tables()) if self._budget else {}
+        tables = {name: to_dense(table) for name, table in self._rounded.items()}
+        texts = original.embed(calibration, tables), original.embed(held_out, tables)
+        for index in range(len(self._config.layers)):
+            self._round_layer(index, texts, remember)
+        taught, tested = (BlockStates(*text.streams) for text in texts)
+        norm = jnp.asarray(original.read("norm.weight"), jnp.float32)
         for states in (*texts[0].streams, *texts[1].streams):
             _advance(states, lambda x: rms_norm(x, norm, self._config))
-        head = self._read(HEAD)
-        if HEAD in self._sizes:
-            self.rounded[HEAD] = self._round_head(head, taught, remember)
-        return _compare(head, self.rounded.get(HEAD), tested, held_out, self._config)
+        head = original.read(HEAD)
+        rounded_head = tables.get(EMBEDDING if self._config.tied_head else HEAD, head)
+        if HEAD in self._packings:
+            self._rounded[HEAD] = self._round_head(head, taught, remember)
+            rounded_head = to_dense(self._rounded[HEAD])
+        return _compare(head, rounded_head, tested, held_out, self._config)
 
-    def tensors(self) -> Iterator[tuple[str, np.ndarray | Rounded]]:
-        yield from self.rounded.items()
-        yield from ((name, self._read(name)) for name in self._tensors.names if name not in self.rounded)
-        yield from self._tensors.spare()
+    def tensors(self) -> Iterator[tuple[str, OnHost]]:
+        original = self._original
+        yield from self._rounded.items()
+        yield from ((name, original.read(name)) for name in original.tensors.names if name not in self._rounded)
+        yield from original.tensors.spare()
 
-    def _read(self, name: str) -> np.ndarray:
-        tensor = self._tensors.read(name)
-        assert isinstance(tensor, np.ndarray)
-        if not np.isfinite(tensor).all():
-            raise CheckpointError(f"the tensor {name} holds NaN or infinity; download the model again")
-        return tensor
-
-    def _embed(self, ids: np.ndarray) -> _Text:
-        config = self._config
-        embedded = self._read(EMBEDDING)[ids].astype(np.float32) * np.float32(config.embedding_scale)
-        if self._tree.layer_inputs is None or not ids.size:
-            return _Text(embedded, None)
-        table, *rest = (self._read(name) for name in _names(self._tree.layer_inputs))
-        projection, norm = (jnp.asarray(each, jnp.float32) for each in rest)
-
-        def of_sequence(tokens: np.ndarray, x: np.ndarray) -> np.ndarray:
-            own = LayerInputs(jnp.asarray(table[tokens], jnp.float32), projection, norm)
-            return np.stack(layer_inputs(own, jnp.arange(len(x)), jnp.asarray(x), config, for_default_device()))
-
-        return _Text(embedded, list(np.stack(list(map(of_sequence, ids, embedded)), axis=1)))
-
-    def _round_layer(self, index: int, described: Layer, texts: tuple[_Text, _Text], remember: Remember) -> None:
-        # Under the names of the first layer of its kind, so that all of that kind share their compiled programs.
-        layer = self._config.layers[index]
-        first = self._config.layers.index(layer)
-        names = dict(zip(_names(self._tree.layers[first]), _names(described), strict=True))  # by alias
-        block = _Block(self._config, first)
-        weights = {alias: jnp.asarray(self._read(name), jnp.float32) for alias, name in names.items()}
-        sizes = {alias: self._sizes[name] for alias, name in names.items() if name in self._sizes}
+    def _round_layer(self, index: int, texts: tuple[Streams, Streams], remember: Remember) -> None:
+        block, names, weights = self._original.layer(index)
         for text in texts:
-            text.advance(_ORIGINAL, index, block, weights)
+            text.advance(ORIGINAL, index, block, weights)
 
         def tune() -> dict[str, Rounded]:
-            taught = texts[0].states(index, layer)
-            moments = self._total(functools.partial(_moments, block, weights), taught)
-            matrices = {alias: weights.pop(alias) for alias in sizes}
-            return self._round(matrices, sizes, moments, block, weights, self._batches(taught, index))
+            taught = texts[0].states(index, self._config.layers[index])
+            moments = total_moments(functools.partial(layer_moments, block, weights), taught)
+            aliases = [alias for alias, name in names.items() if name in self._packings]
+            drafts = {alias: self._draft(names[alias], weights.pop(alias), moments.get(alias)) for alias in aliases}
+            return self._tuned(drafts, block, weights, self._batches(taught, index))
 
-        for alias, rounded in remember(f"layer-{index}", tune).items():
-            self.rounded[names[alias]] = rounded
-            weights[alias] = jnp.asarray(to_dense(rounded))
+        for alias, finished in remember(f"layer-{index}", tune).items():
+            self._rounded[names[alias]] = rounding.in_bits(finished, self._bits.get(names[alias], 4))
+            weights[alias] = jnp.asarray(to_dense(finished))
         for text in texts:
-            text.advance(_ROUNDED, index, block, weights)
+            text.advance(ROUNDED, index, block, weights)
 
-    def _round_head(self, head: np.ndarray, taught: _States, remember: Remember) -> Rounded:
-        moments = self._total(lambda batch: {(HEAD,): _outer(batch.rounded)}, taught)
+    def _round_head(self, head: np.ndarray, taught: BlockStates, remember: Remember) -> Rounded:
+        moments = total_moments(lambda batch: {(HEAD,): outer(batch.rounded)}, taught)
 
         def tune(start: int) -> dict[str, Rounded]:
             rows = jnp.asarray(head[start : start + _HEAD_ROWS], jnp.float32)
-            sizes = {HEAD: self._sizes[HEAD]}
-            return self._round({HEAD: rows}, sizes, moments, _head_loss, rows, self._batches(taught, start))
+            drafts = {HEAD: self._draft(HEAD, rows, moments.get(HEAD))}
+            return self._tuned(drafts, _head_loss, rows, self._batches(taught, start))
 
         starts = range(0, len(head), _HEAD_ROWS)
-        pieces = [remember(f"head-{start}", functools.partial(tune, start))[HEAD] for start in starts]
-        return joined(pieces)
+        return joined([remember(f"head-{start}", functools.partial(tune, start))[HEAD] for start in starts])
 
-    def _round(
-        self,
-        matrices: dict[str, jax.Array],
-        sizes: dict[str, int],
-        moments: Moments,
-        loss: tuning.Loss,
-        fixed: Any,
-        batches: Iterator[_States],
+    def _draft(self, name: str, matrix: jax.Array, moments: jax.Array | None) -> Draft:
+        return rounding.drafted(matrix, self._packings[name], self._bits.get(name, 4), moments)
+
+    def _tuned(
+        self, drafts: dict[str, Draft], loss: tuning.Loss, fixed: Any, batches: Iterator[BlockStates]
     ) -> dict[str, Rounded]:
-        by_name = {name: total for names, total in moments.items() for name in names}
-        drafts = {}
-        for name, matrix in matrices.items():
-            groups = matrix.reshape(len(matrix), -1, sizes[name])
-            drafts[name] = rounding.compensated(groups, by_name[name]) if name in by_name else rounding.nearest(groups)
         if self._steps and drafts:
             drafts = tuning.tune(drafts, loss, fixed, batches, self._steps)
         return {name: jax.device_get(draft.finish()) for name, draft in drafts.items()}
 
-    @staticmethod
-    def _total(function: Callable[[_States], Moments], states: _States) -> Moments:
-        total: Moments = {}
-        for rows in _slices(states.original):
-            part = function(states.some(rows))
-            total = jax.block_until_ready(jax.tree.map(jnp.add, total, part) if total else part)
-        return total
-
-    def _batches(self, states: _States, key: int) -> Iterator[_States]:
+    def _batches(self, states: BlockStates, key: int) -> Iterator[BlockStates]:
         """They depend on the seed and the block alone, so a resumed run ends as an undisturbed one does."""
         count, length, _ = states.original.shape
         rng = np.random.default_rng([self._seed, key])
@@ -217,86 +154,21 @@ class Quantizer:
             yield states.some(rows)
 
 
-def _names(described: Any) -> list[str]:
-    return [name for spec in jax.tree.leaves(described) for name, _ in spec.tensors]
-
-
-@dataclass(frozen=True)
-class _Block:
-    """One layer as a function of its tensors. Calling it gives the loss to tune against."""
-
-    config: ModelConfig
-    index: int
-
-    def _prepared(self, tensors: dict[str, jax.Array], length: int) -> tuple[Layer, Context]:
-        described = describe(self.config).layers[self.index]
-        backend = for_default_device()
-        weights = jax.tree.map(lambda spec: jnp.concatenate([tensors[name] for name, _ in spec.tensors]), described)
-        return weights, Context.of_sequence(self.config, length, backend, self.config.layers[self.index])
-
-    def run(self, tensors: dict[str, jax.Array], batch: _States) -> tuple[Any, jax.Array]:
-        """As `decoder.layer`, on the rounded model's states."""
-        weights, context = self._prepared(tensors, batch.rounded.shape[1])
-        return jax.vmap(lambda one: decoder.layer(weights, one.rounded, context, one.shared, one.given))(batch)
-
-    def moments(self, tensors: dict[str, jax.Array], batch: _States) -> Moments:
-        weights, context = self._prepared(tensors, batch.rounded.shape[1])
-
-        def inputs(one: _States) -> dict[tuple[str, ...], jax.Array]:
-            seen: dict[tuple[str, ...], jax.Array] = {}
-
-            def tapped(node: Any, described: Any) -> Any:
-                if not isinstance(node, Linear):
-                    return node
-                return node.replace(tap=functools.partial(seen.__setitem__, tuple(_names(described.weight))))
-
-            described = describe(self.config).layers[self.index]
-            layer = jax.tree.map(tapped, weights, described, is_leaf=lambda node: isinstance(node, Linear))
-            # An input could not leave a jit of its own.
-            inspect.unwrap(decoder.layer)(layer, one.rounded, context, one.shared, one.given)
-            return seen
-
-        return {names: _outer(x) for names, x in jax.vmap(inputs)(batch).items()}
-
-    def __call__(self, matrices: dict[str, jax.Array], rest: dict[str, jax.Array], batch: _States) -> jax.Array:
-        """Later layers see each token's state normalised. A plain error would heed only the few that are huge."""
-        error = self.run(matrices | rest, batch)[1] - batch.original
-        return (_squared_norms(error) / _squared_norms(batch.original)).mean()
-
-
-_run = jax.jit(_Block.run, static_argnums=0)
-_moments = jax.jit(_Block.moments, static_argnums=0)
-
-
-def _squared_norms(x: Any) -> jax.Array:
-    return jnp.square(x).sum(-1) + 1e-12
-
-
-def _outer(x: Any) -> jax.Array:
-    columns = x.reshape(-1, x.shape[-1]).T
-    return contract("it,jt->ij", columns, columns)
-
-
-def _head_loss(matrices: dict[str, jax.Array], original: jax.Array, batch: _States) -> jax.Array:
+def _head_loss(matrices: dict[str, jax.Array], original: jax.Array, batch: BlockStates) -> jax.Array:
     """Both heads read the rounded model's states."""
     return jnp.square(contract("sti,oi->sto", jnp.asarray(batch.rounded), matrices[HEAD] - original)).mean()
 
 
-def _slices(states: np.ndarray) -> list[slice]:
-    size = max(4 * TOKENS_A_STEP // states.shape[1], 1)
-    return [slice(start, start + size) for start in range(0, len(states), size)]
-
-
 def _advance(states: np.ndarray, function: Callable[[Any], jax.Array]) -> None:
-    for rows in _slices(states):
+    for rows in slices(states):
         states[rows] = function(states[rows])
 
 
 def _compare(
-    head: np.ndarray, rounded: Rounded | None, states: _States, ids: np.ndarray, config: ModelConfig
+    head: np.ndarray, rounded: np.ndarray, states: BlockStates, ids: np.ndarray, config: ModelConfig
 ) -> Quality:
-    heads = [jnp.asarray(head, jnp.float32)] * 2
-    heads[1] = heads[0] if rounded is None else jnp.asarray(to_dense(rounded))
+    heads = [jnp.asarray(head, jnp.float32)]
+    heads.append(heads[0] if rounded is head else jnp.asarray(rounded))
     rows = [each[:, :-1].reshape(-1, each.shape[-1]) for each in (states.original, states.rounded)]
     targets = ids[:, 1:].ravel()
     sums = np.zeros(4)

@@ -24,7 +24,11 @@ def _step(loss: Loss, drafts: dict[str, Draft], fixed: Any, batch: Any, rate: fl
     gradients = jax.grad(lambda d: loss({name: draft.dense() for name, draft in d.items()}, fixed, batch))(drafts)
     signs, _ = optax.sign_sgd(rate).update(jax.tree.map(jnp.nan_to_num, gradients), optax.sign_sgd(rate).init(drafts))
     updates = {
-        name: Draft(sign.steps * _WEIGHT_RATE, sign.scales * _RANGE_RATE * drafts[name].scales, sign.zeros * 0)
+        name: sign.replace(
+            steps=sign.steps * _WEIGHT_RATE,
+            scales=sign.scales * _RANGE_RATE * drafts[name].scales,
+            zeros=sign.zeros * 0,
+        )
         for name, sign in signs.items()
     }
     return optax.apply_updates(drafts, updates)

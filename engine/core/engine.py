@@ -116,7 +116,7 @@ class Engine:
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool, format: saving.Format, text_only: bool) -> None:
         with self.lock:
-            held = self.weights.held(for_export=format == "safetensors")
+            held = self.weights.for_export(self.tensors) if format == "safetensors" else self.weights.held()
         origin = self.opened.checkpoint, self.opened.tokenizer_source
         spare = [] if text_only else self._spare_tensors()
         tensors = itertools.chain(held.tensors(), spare)

@@ -48,7 +48,7 @@ def choose_format(
         keep_dense=tuple(options.keep_dense),
         stored=stored,
         int8=options.quantization == "int8",
-        rounding=options.rounding or _usual_rounding(options, gpu),
+        rounding=rounding_for(options, gpu),
     )
     wide.check(config)
     check_split(config, wide, tp_size)
@@ -82,8 +82,10 @@ def _for_a_gpu(config: ModelConfig, form: WeightFormat, memory: Memory, tp_size:
     return widened
 
 
-def _usual_rounding(options: EngineOptions, gpu: bool) -> Rounding:
+def rounding_for(options: EngineOptions, gpu: bool) -> Rounding:
     """On a GPU a rotation would take a kernel of its own, where scales fold into the operation before."""
+    if options.rounding:
+        return options.rounding
     if options.quantization and not gpu:
         return "rotated"  # it also evens out the activations, which int8 loses more by than by its weights
     return "scaled" if options.quantization == "int4" else "nearest"
@@ -106,6 +108,8 @@ def settle(
             raise OptionError(f"quantization={options.quantization!r} would round this file again; leave it unset")
         form = choose_format(config, options, gpu, memory, tensors.packings, tp_size)
         tensors.report_widening(form)
+    if gpu and any(each.turn and each.turn.rotation > 1 for each in form.stored.values()):
+        log.warning("These weights are rotated, which slows a GPU's decoding; make them with --rounding=scaled")
     if gpu and form.any_coded:
         form = _for_a_gpu(config, form, memory, tp_size)
 

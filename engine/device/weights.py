@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import logging
 import weakref
 from typing import Generic, TypeVar, cast
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from ...checkpoints.fingerprint import digest
 from ...checkpoints.quantize.strengths import Calibration
+from ...checkpoints.tensors import Tensors
 from ...checkpoints.trees import WeightTree
 from ...model.base.errors import HeadraceError
 from ...model.weights.building import InputScales, build_described
@@ -22,6 +24,8 @@ from . import loading
 from .held import Held
 from .setup import Setup
 from .state import DraftWeights, Models
+
+log = logging.getLogger("headrace")
 
 Tree = TypeVar("Tree")
 
@@ -104,12 +108,29 @@ class Weights:
         """On one device."""
         return self._planned.replace(params=self._mesh.shapes_on_each(self._fold(self._params)))
 
-    def held(self, for_export: bool = False) -> Held:
-        """Other engines know no turns."""
-        params = self.params
-        if for_export and self.form.any_turned:
-            params = self._mesh.join([folded(plain(part)) for part in self._mesh.parts(params)])
-        return Held(params, self.config, self.form, self._mesh)
+    def held(self) -> Held:
+        return Held(self.params, self.config, self.form, self._mesh)
+
+    def for_export(self, files: Tensors | None) -> Held:
+        """Other engines know no turns. Scales are folded in, and what was rotated on load is rounded anew without.
+
+        That needs the `files`, as rounding twice would lose more. Any turn that stays makes the export floats.
+        """
+        form = self.form
+        if not form.any_turned:
+            return self.held()
+        mesh = self._mesh
+        rotated_on_load = form.int4 and form.rounding == "rotated" and not self.swaps
+        with mesh.scope():
+            if rotated_on_load and files and files.identity() and not self.config.experts:
+                log.info("An export can't hold rotations, so its weights are rounded with rounding='scaled'")
+                form = dataclasses.replace(form, rounding="scaled")
+                described = describe(self.config, form.own_head)
+                scales = self.held().input_scales
+                parts = build_described(described, form, files.fetcher(form), mesh.places, None, input_scales=scales)
+            else:
+                parts = [plain(part) for part in mesh.parts(self.params)]
+            return Held(mesh.join([folded(part) for part in parts]), self.config, form, mesh)
 
     def shown(self, params: Params) -> Params:
         """`params` in the plain layout. Any copy lasts for as long as a caller keeps it."""

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -19,19 +20,20 @@ from ...checkpoints.tensors import Tensors
 from ...model.base.errors import CheckpointError, OptionError
 from ...model.weights.formats import WeightFormat
 from ...model.weights.int4 import Rounded
-from ..common.checked import Int, Options
+from ..common.checked import Float, Int, Options
 from ..common.engine_options import EngineOptions
 from ..common.progress import Progress
 from ..core.opened import OpenedModel, open_model
 from ..device import cache_folder, hardware
 from ..device.hardware import out_of_memory_explained
+from ..device.precision import rounding_for
 from . import calibration
 
 log = logging.getLogger("headrace")
 
 _HELD_OUT_TOKENS = 4096
 _EVALUATION_TOKENS = 16_384
-_METHOD_VERSION = 1  # blocks that another version of the method has tuned are not resumed
+_METHOD_VERSION = 2  # blocks that another version of the method has tuned are not resumed
 
 
 class QuantizeOptions(Options):
@@ -44,6 +46,9 @@ class QuantizeOptions(Options):
     evaluation: str | None = Field(
         default=None, min_length=1, description="Text for the report, in place of held-out calibration text."
     )
+    max_gb: Float | None = Field(
+        default=None, gt=0, le=1e6, description="A size, within which the most sensitive matrices get more than 4 bits."
+    )
     num_samples: Int = Field(default=128, ge=1, le=65_536, description="Sequences to tune on.")
     sequence_length: Int = Field(default=256, ge=8, le=8192, description="Tokens in each.")
     steps: Int = Field(default=100, ge=1, le=100_000, description="Of tuning, for each block.")
@@ -52,7 +57,7 @@ class QuantizeOptions(Options):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        unused = {"num_samples", "steps", *["calibration"] * bool(self.evaluation)} & self.model_fields_set
+        unused = {"num_samples", "steps", "max_gb", *["calibration"] * bool(self.evaluation)} & self.model_fields_set
         if self.method == "rtn" and unused:
             raise ValueError(f"{min(unused)} has no use here, as method rtn tunes nothing; leave it out")
         return self
@@ -64,16 +69,26 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
     opened = open_model(model, EngineOptions(revision=engine.revision, tokenizer=engine.tokenizer))
     checkpoint = opened.checkpoint
     config = opened.checkpoint.config
-    form = WeightFormat(jnp.float32, True, engine.group_size, engine.quantize_head, tuple(engine.keep_dense))
+    if options.method == "rtn" and engine.rounding not in (None, "nearest"):
+        raise OptionError(
+            f"rounding={engine.rounding!r} needs calibration, which method rtn has none of; leave one out"
+        )
+    rounding = (
+        "nearest" if options.method == "rtn" else rounding_for(engine, hardware.open_device(None).platform != "cpu")
+    )
+    form = WeightFormat(
+        jnp.float32, True, engine.group_size, engine.quantize_head, tuple(engine.keep_dense), rounding=rounding
+    )
     form.check(config)
     if options.sequence_length > (limit := config.longest_sequence):
         raise OptionError(f"sequence_length={options.sequence_length} is above this model's {limit}; lower it")
     tuned = options.num_samples if options.method == "tuned" else 0
     texts = _read_texts(opened, options, tuned)
     tensors = Tensors(checkpoint)
-    if tensors.packings:
-        raise CheckpointError(f"{model} is already in 4 bits; run it as it is, or use `headrace convert`")
-    quantizer = Quantizer(tensors, form, options.steps if tuned else 0, options.seed)
+    if tensors.packings or tensors.widened:
+        raise CheckpointError(f"{model} is rounded already; run it as it is, or use `headrace convert`")
+    most_bytes = math.ceil(options.max_gb * 1e9) if options.max_gb else None
+    quantizer = Quantizer(tensors, form, options.steps if tuned else 0, options.seed, most_bytes)
     hardware.open_device(None)
     cache_folder.keep_programs()
 
@@ -81,6 +96,7 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
     identity = options.model_dump(exclude={"calibration", "evaluation", "overwrite"})
     identity |= engine.model_dump(include={"group_size", "quantize_head", "keep_dense", "tokenizer"})
     identity |= {"model": fingerprint(checkpoint.source, tensors.files), "method version": _METHOD_VERSION}
+    identity["rounding"] = rounding
     identity["text"] = [None if ids is None else hashlib.sha256(ids.tobytes()).hexdigest() for ids in texts]
     with open_journal(target, identity, options.overwrite) as journal, out_of_memory_explained():
         taught, tested = texts
@@ -94,6 +110,13 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
             taught, rest = np.split(journal.arrays("text", write)["ids"], [tuned])
             tested = rest if tested is None else tested
         assert tested is not None
+
+        def weigh() -> dict[str, np.ndarray]:
+            with Progress("Choosing bits", len(config.layers), "layer") as bar:
+                chosen = quantizer.choose_bits(taught, lambda: bar.update(1))
+            return {name: np.array(bits) for name, bits in chosen.items()}
+
+        bits = {name: int(each) for name, each in journal.arrays("bits", weigh).items()} if most_bytes else {}
         with Progress("Rounding", quantizer.blocks, "block") as progress:
 
             def remember(name: str, make: Callable[[], dict[str, Rounded]]) -> dict[str, Rounded]:
@@ -101,7 +124,7 @@ def quantize(model: str, output: str, engine: EngineOptions, options: QuantizeOp
                 progress.update(1)
                 return block
 
-            quality = quantizer.run(taught, tested, remember)
+            quality = quantizer.run(taught, tested, bits, remember)
         original_bytes = tensors.size_in_bytes
         saving.save(quantizer.tensors(), tensors.config, checkpoint, opened.tokenizer_source, target, options.overwrite)
     sizes = {"original_bytes": original_bytes, "bytes": Tensors(open_checkpoint(str(target))).size_in_bytes}

@@ -21,12 +21,14 @@ from ..cache import GPU_BLOCK_SIZE, Batch, PagedCache, make_cache
 from ..config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig, ModelConfig
 from ..kernels.native import isa
 from ..layers.linear import matmul
-from ..weights import int4
+from ..weights import coded, int4
 from ..weights.adapters import NO_ADAPTER
 from ..weights.building import build_for_devices
+from ..weights.coded import Coding
 from ..weights.formats import WeightFormat
 from ..weights.params import LowRank
 from ..weights.specs import Spec
+from ..weights.turns import Turn
 from . import verdicts
 from .examples import example_batch, example_runs, normal
 from .native import Cpu, Native
@@ -137,8 +139,12 @@ def _products(backend: Backend) -> list[Any]:
     """Those that `_step` lacks."""
     x = normal(7, 128)
     weight = jnp.asarray(normal(128, 128))
-    matrices = [backend.lay_out(each, WeightFormat(jnp.float32), False) for each in (weight, int4.quantize(weight, 64))]
+    turn = Turn(jnp.exp(normal(128)), rotation=64)
+    codings = Coding(6, 16, "int8", zero=32, span=128), Coding(4, 32, "float16", table=tuple(range(-120, 120, 15)))
+    packed = [int4.quantize_turned(weight, 64, turn), *(coded.quantize(weight, coding) for coding in codings)]
+    matrices = [backend.lay_out(each, WeightFormat(jnp.float32), False) for each in (weight, *packed)]
     products = [jax.jit(matmul, static_argnums=2)(x, matrix, backend) for matrix in matrices]
+    products.append(jax.jit(backend.embed)(matrices[2], np.array([0, 77], np.int32)))
     ranks: Any = np.full((2, 2), 4, np.int32)
     adapters = LowRank(normal(2, 2, 4, 128), normal(2, 4, 128), ranks, widths=(100, 28))
     places = np.array([1, NO_ADAPTER, 0, 0, 1, 1, 0], np.int32)

@@ -13,8 +13,8 @@ from ...model.kernels.native import ffi, memory
 from ...model.kernels.native.buffers import Buffer, Lanes
 from ...model.kernels.native.code import Kernel
 from ...model.kernels.native.values import LANES
-from ...model.weights import int4
-from ...model.weights.formats import WeightFormat
+from ...model.weights import building, coded
+from ...model.weights.formats import Packing, WeightFormat
 
 Trial = tuple[float, Callable[[], Any]]  # an amount of work, and what does it
 
@@ -51,6 +51,7 @@ def product(backend: Native, form: WeightFormat) -> Trial:
     side = 1024
     rows = 1536
     weight = jnp.ones((side, side), form.dtype)
-    matrix = backend.lay_out(int4.quantize(weight, 128) if form.any_int4 else weight, form, False)
+    packing = Packing(128) if form.any_int4 else coded.symmetric(8, 128)
+    matrix = backend.lay_out(building.rounded(weight, packing, form.dtype) if form.any_packed else weight, form, False)
     multiply = jax.jit(functools.partial(backend.partial_sums, dtype=jnp.float32))
     return 2 * rows * side**2, functools.partial(multiply, jnp.ones((rows, side)), matrix)

@@ -12,7 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .divergence import mean_kl
+
 PeerRun = dict[str, Any]
+Results = dict[str, Any]  # by the name to show: the `times` of `_time_loads`, and any `bytes` and `kl`
 
 
 def _time_loads(job: PeerRun, generate: Callable[[list[list[int]], int], object]) -> list[list[float]]:
@@ -29,7 +32,7 @@ def _time_loads(job: PeerRun, generate: Callable[[list[list[int]], int], object]
     ]
 
 
-def transformers(job: PeerRun) -> list[list[float]]:
+def transformers(job: PeerRun) -> Results:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -52,10 +55,17 @@ def transformers(job: PeerRun) -> list[list[float]]:
             settings = {"do_sample": False, "min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
             model.eval().generate(ids, attention_mask=torch.ones_like(ids), **settings).cpu()
 
-    return _time_loads(job, generate)
+    @torch.no_grad()
+    def logits(tokens: list[int]) -> Any:
+        return model(torch.tensor([tokens], device=model.device)).logits[0].float().cpu().numpy()
+
+    result: dict[str, Any] = {"times": _time_loads(job, generate), "bytes": model.get_memory_footprint()}
+    if job["reference"]:
+        result["kl"] = mean_kl(job["reference"], job["text"], logits)
+    return {"transformers": result}
 
 
-def vllm(job: PeerRun) -> list[list[float]]:
+def vllm(job: PeerRun) -> Results:
     from vllm import LLM, SamplingParams
 
     with tempfile.TemporaryDirectory() as folder:
@@ -78,10 +88,10 @@ def vllm(job: PeerRun) -> list[list[float]]:
             )
             llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
 
-        return _time_loads(job, generate)
+        return {"vllm": {"times": _time_loads(job, generate)}}
 
 
-def llama_cpp(job: PeerRun) -> list[list[float]] | str:
+def llama_cpp(job: PeerRun) -> Results:
     from . import llama_peer
 
     return llama_peer.run(job)

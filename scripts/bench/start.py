@@ -12,7 +12,6 @@ from pathlib import Path
 
 from absl import flags as absl_flags
 
-from ...checkpoints.stores import shards
 from ...engine import OptionError
 from ...engine.common.engine_options import EngineOptions
 from ...engine.core.opened import OpenedModel, open_model
@@ -78,18 +77,11 @@ def _llama_cpp(opened: OpenedModel, folder: str) -> dict[str, list[str]]:
     options = opened.options
     if source is None or options.random_weights:
         raise OptionError("--compare needs a model's own weights; leave out --random_weights")
-    job = {
-        "random_weights": False,
-        "dtype": options.dtype,
-        "int4": bool(options.quantization),
-        "folder": str(source.folder),
-        "shards": [str(path) for path in shards(source)],
-        "convert_into": folder,
-    }
+    job = comparison.llama_files(opened) | {"convert_into": folder}
     threads = options.num_threads or hardware.usable_cores()
     return {
-        name: [sys.executable, "-c", _LLAMA_CPP, json.dumps([path, threads, _PROMPT, _REPLY])]
-        for name, path in comparison.run_peers(["llama_cpp"], job).items()
+        name: [sys.executable, "-c", _LLAMA_CPP, json.dumps([made["path"], threads, _PROMPT, _REPLY])]
+        for name, made in comparison.run_peers(["llama_cpp"], job).items()
     }
 
 

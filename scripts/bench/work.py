@@ -1,24 +1,31 @@
 """What the benchmarks of the whole engine share: their flags, their prompts, and one timed run."""
 
+import logging
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from absl import flags as absl_flags
 
-from ...checkpoints.stores import shards
 from ...engine import LLM, OptionError, SamplingParams
 from ...engine.common.engine_options import EngineOptions
-from ...engine.core.opened import open_model
+from ...engine.core.opened import OpenedModel, open_model
 from ...engine.core.prompts import Prompt
 from ...engine.device import hardware
 from ...engine.llm import engine_of
 from ...model.config.families import REFERENCE_SETTINGS
 from .. import flags
-from . import comparison, profile, report
+from . import comparison, profile, quality, report
+from .divergence import mean_kl
 from .floors import Floors
 
+log = logging.getLogger("headrace")
+
+_COMPARING = "llama_type", "text", "text_tokens", "original"
+_FILE_OPTIONS = {"revision", "tokenizer", "tokenizer_revision", "download_dir", "hf_overrides"}
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5}  # Qwen3.5's recommendation
 
 
@@ -36,6 +43,12 @@ def define(values: flags.Values) -> None:
     define_count(values, "output_len", 128, "Tokens in each reply.")
     define_count(values, "repeats", 3, "Timed runs after the first, of which the median counts.")
     define_inspection(values)
+    text = f"<{'|'.join(comparison.LLAMA_TYPES)}> For llama.cpp. Repeat it for more. Unset: the nearest to ours."
+    absl_flags.DEFINE_multi_enum("llama_type", None, list(comparison.LLAMA_TYPES), text, flag_values=values)
+    text = "A file on which --compare measures each engine's KL from the original. Unset: a short one, built in."
+    absl_flags.DEFINE_string("text", None, text, flag_values=values)
+    define_count(values, "text_tokens", 4096, "The most of it to use. 0 measures no KL.", least=0)
+    absl_flags.DEFINE_string("original", None, "The model that a rounded one was made from.", flag_values=values)
     flags.define_engine(values)
 
 
@@ -74,28 +87,16 @@ class Bench:
         options = flags.engine_options(values)
         opened = open_model(self.model, EngineOptions(**options))
         self.config = opened.checkpoint.config
-        source = opened.checkpoint.source
         longest = max(length for _, length in loads) + shared + values.output_len
         self._refuse_longer(longest, opened.options.max_model_len or self.config.default_context)
-        dense_files = source and not values.random_weights and not opened.checkpoint.scheme
-        job = {
-            "model": self.model if source else REFERENCE_SETTINGS,
-            "revision": values.revision,
-            "random_weights": bool(values.random_weights),
-            "dtype": opened.options.dtype,
-            "int4": bool(opened.options.quantization),
-            "threads": opened.options.num_threads or hardware.usable_cores(),
-            "folder": source and str(source.folder),
-            "shards": [str(path) for path in shards(source)] if source and dense_files and values.compare else [],
-            "max_model_len": longest,
-            "output_len": values.output_len,
-            "repeats": values.repeats,
-            "loads": [
-                [random_prompts(self.config.vocab_size, *load, seed, shared) for seed in range(values.repeats + 1)]
-                for load in (loads if values.compare else [])
-            ],
-        }
-        self.peers = comparison.run_peers(("transformers", "vllm", "llama_cpp"), job) if values.compare else {}
+        self._folder = tempfile.TemporaryDirectory()
+        self._text: list[list[int]] = []
+        self._results: dict[str, dict[str, Any]] = {}  # of the peers
+        if values.compare:
+            self._results = self._run_peers(opened, loads, shared, longest)
+        elif given := [name for name in _COMPARING if values[name].present]:
+            raise OptionError(f"--{given[0]} applies to --compare; add that")
+        self.peers = {name: result["times"] for name, result in self._results.items()}
         hardware.open_device(opened.options.gpu_memory_utilization)
         self.floors = Floors.measure(opened.options, self.config)
         self.llm = LLM(self.model, **options)
@@ -104,6 +105,56 @@ class Bench:
         self.layout = self.engine.layout
         self.now = self.engine.loop.now  # a clock that leaves out compiling
         self._refuse_longer(longest, self.llm.max_model_len)
+
+    @property
+    def _reference(self) -> Path:
+        return Path(self._folder.name, "reference.npy")
+
+    def _run_peers(
+        self, opened: OpenedModel, loads: list[tuple[int, int]], shared: int, longest: int
+    ) -> dict[str, Any]:
+        values = self.values
+        source = opened.checkpoint.source
+        seeds = range(values.repeats + 1)
+        job = comparison.llama_files(opened, values.llama_type) | {
+            "model": self.model if source else REFERENCE_SETTINGS,
+            "revision": values.revision,
+            "threads": opened.options.num_threads or hardware.usable_cores(),
+            "max_model_len": longest,
+            "output_len": values.output_len,
+            "repeats": values.repeats,
+            "loads": [
+                [random_prompts(self.config.vocab_size, *load, seed, shared) for seed in seeds] for load in loads
+            ],
+        }
+        names = comparison.installed(["llama_cpp"] if job["gguf"] else ["transformers", "vllm", "llama_cpp"])
+        if values.random_weights or (opened.options.tensor_parallel_size or 1) > 1:
+            log.info("KL is not measured on random weights, or on several devices")
+        elif values.text_tokens and opened.checkpoint.scheme and not values.original:
+            log.info("To measure KL too, name the model that this one was made from in --original")
+        elif values.text_tokens:
+            ids = quality.sequences(opened, values.text, values.text_tokens)
+            files = {} if values.original else opened.options.model_dump(include=_FILE_OPTIONS, exclude_none=True)
+            log.info("Running the original on %d tokens", ids.size)
+            quality.write_reference(values.original or self.model, files, ids, self._reference)
+            self._text = ids.tolist()
+            job |= {"reference": str(self._reference), "text": self._text}
+        return {name: result for each in comparison.run_peers(names, job).values() for name, result in each.items()}
+
+    def _size_and_quality(self) -> list[report.Figure]:
+        """Beside the peers'."""
+
+        def theirs(key: str, unit: float = 1) -> dict[str, float]:
+            return {name: result[key] / unit for name, result in self._results.items() if key in result}
+
+        figures = [report.Figure("weights", self.layout.weight_bytes / 1e6, "MB", peers=theirs("bytes", 1e6))]
+        figures.append(report.Figure("of which a step reads", self.layout.weights_read(1) / 1e6, "MB"))
+        if self._text:
+            kl = mean_kl(
+                str(self._reference), self._text, lambda tokens: quality.logprobs(self.engine, np.array(tokens))
+            )
+            figures.append(report.Figure("KL from the original", kl, "nats", peers=theirs("kl")))
+        return figures
 
     @staticmethod
     def _refuse_longer(longest: int, limit: int) -> None:
@@ -124,6 +175,10 @@ class Bench:
     ) -> None:
         about = {"model": self.model, **flags.shown(self.values), **settings}
         about |= {"dtype": np.dtype(self.engine.weights.form.dtype).name} | report.kernels(self.engine.backend)
+        if self.values.compare:
+            figures = figures + self._size_and_quality()
+            about |= {"text": self.values.text or "built in", "text_tokens": sum(map(len, self._text))}
+        self._folder.cleanup()
         text = report.figure_table(figures)
         content = dict[str, Any](figures=figures, **more)
         if self.values.profile:

@@ -206,7 +206,11 @@ def test_fp8_runs_in_16_bits_or_goes_straight_to_int4(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "lost", "message"),
     [
-        (IN_BLOCKS | {"weight_block_size": [32, 32]}, "", r"where an FP8 matrix of \[64, 128\] has floats of \[2, 4\]"),
+        (
+            IN_BLOCKS | {"weight_block_size": [32, 32]},
+            "",
+            r"where an 8-bit matrix of \[64, 128\] has floats of \[2, 4\]",
+        ),
         (IN_BLOCKS | {"weight_block_size": [0, 32]}, "", "block's size"),
         (IN_BLOCKS, "model.layers.0.mlp.up_proj.weight_scale_inv", "up_proj.weight .* lacks its scales"),
         (by_channel(type="int"), "", "type='int'"),

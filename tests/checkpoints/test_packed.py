@@ -1,4 +1,4 @@
-"""4-bit checkpoints that their formats' own libraries wrote: see fixtures/make.py."""
+"""4- and 8-bit checkpoints that their formats' own libraries wrote: see fixtures/make.py."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from headrace.checkpoints import load_params
 from headrace.checkpoints.checkpoint import open_checkpoint
 from headrace.checkpoints.schemes import parse_scheme
 from headrace.engine import CheckpointError
-from headrace.model.weights import int4, matrices
+from headrace.model.weights import matrices
 from headrace.model.weights.specs import arrays
 from headrace.scripts.main import main
 from oracle import Oracle
@@ -27,14 +27,14 @@ def dense_weights(folder):
     weights, packed = {}, set()
     for spec, array in arrays(load_params(folder)):
         names = [f"model.{name}" for name, _ in spec.tensors]
-        if isinstance(array, int4.Int4Weight):
+        if isinstance(array, matrices.Packed):
             array, packed = matrices.dequantize(array), packed | set(names)
         weights |= zip(names, np.split(np.asarray(array), np.cumsum([s[0] for _, s in spec.tensors])[:-1]), strict=True)
     return weights, packed
 
 
 def test_every_format_has_a_fixture():
-    assert len(FORMATS) == 8
+    assert len(FORMATS) == 12
 
 
 @pytest.mark.sweep
@@ -55,7 +55,7 @@ def test_it_unpacks_to_the_librarys_weights_and_generates_as_they_do(name, check
     assert oracle(result.prompt_token_ids + tokens)[13:-1, : tiny.KNOWN].argmax(-1).tolist() == tokens
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq-v1-desc-act", "auto-round-symmetric"])
+@pytest.mark.parametrize("name", ["awq", "gptq-v1-desc-act", "auto-round-symmetric", "gptq-8-bit-desc-act"])
 def test_converting_changes_no_value(name, checkpoint, tmp_path):
     assert (
         main(["convert", f"--model={FIXTURES / name}", f"--tokenizer={checkpoint('qwen3_5')}", f"--output={tmp_path}"])
@@ -93,13 +93,13 @@ def test_damage_is_named_with_its_file(tmp_path, name, suffix, change, message):
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "gptq", "bits": 3}, "bits=3"),
-        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp.*": {"bits": 8}}}, "bits=8"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp.*": {"bits": 2}}}, "bits=2"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "gemv"),
         ({"quant_method": "auto-round", "bits": 4}, "packing_format"),
         ({"quant_method": "auto-round", "data_type": "mx_fp"}, "mx_fp"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
-        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 8}}}}, "num_bits=8"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 3}}}}, "num_bits=3"),
         ({"quant_method": "compressed-tensors", "config_groups": {"a": 1}}, "misshapen"),
     ],
 )

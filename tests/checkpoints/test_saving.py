@@ -57,8 +57,8 @@ def test_what_may_be_replaced(checkpoint, tmp_path):
     "options",
     [
         {},
-        {"quantization": "int4", "group_size": 32, "quantize_head": True},
-        {"quantization": "int4", "group_size": 32, "tensor_parallel_size": 2},
+        {"quantization": "int4", "rounding": "nearest", "group_size": 32, "quantize_head": True},
+        {"quantization": "int4", "rounding": "nearest", "group_size": 32, "tensor_parallel_size": 2},
     ],
     ids=str,
 )

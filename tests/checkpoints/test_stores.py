@@ -36,7 +36,9 @@ def test_a_version_1_checkpoint_opens_for_good(tmp_path):
     assert llm.get_tokenizer().apply_chat_template([{"role": "user", "content": ""}])[0] == tiny.IM_START
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "quantize_head": True, "keep_dense": "k_proj"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"quantization": "int4", "quantize_head": True, "keep_dense": "k_proj"}, {"quantization": "int8"}]
+)
 def test_what_is_saved_comes_back_bit_for_bit(checkpoint, tmp_path, options):
     llm = tiny.engine(checkpoint("qwen2"), **options)
     llm.save(tmp_path / "saved")
@@ -56,7 +58,7 @@ def flip(folder):
 
 def newer(folder):
     tiny.write_json(
-        folder / "headrace.json", json.loads((folder / "headrace.json").read_text()) | {"format_version": 2}
+        folder / "headrace.json", json.loads((folder / "headrace.json").read_text()) | {"format_version": 3}
     )
 
 
@@ -67,7 +69,7 @@ def newer(folder):
         (lambda folder: largest(folder).write_bytes(largest(folder).read_bytes()[:9999]), "orbax is damaged"),
         (lambda folder: shutil.rmtree(folder / "orbax"), "orbax is missing"),
         (lambda folder: (folder / "headrace.json").unlink(), "headrace.json is missing.*cut short"),
-        (newer, "headrace.json has format version 2.*upgrade"),
+        (newer, "headrace.json has format version 3.*upgrade"),
     ],
 )
 def test_damage_is_named(tmp_path, damage, message):

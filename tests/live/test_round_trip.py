@@ -84,7 +84,9 @@ def test_int4_opens_in_transformers(checkpoint, tmp_path, family):
 
 
 def test_int4_with_a_rounded_head_and_a_dense_layer(checkpoint, tmp_path):
-    llm = tiny.engine(checkpoint("qwen2"), quantization="int4", quantize_head=True, keep_dense=["layers.0.mlp"])
+    llm = tiny.engine(
+        checkpoint("qwen2"), quantization="int4", rounding="scaled", quantize_head=True, keep_dense=["layers.0.mlp"]
+    )
     llm.save(tmp_path, format="safetensors")
     parity.check(llm, logprobs_of(opened(tmp_path)), [TOKENS], parity.params(1))
 

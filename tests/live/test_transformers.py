@@ -5,7 +5,6 @@ import shutil
 
 import jax
 import jax.numpy as jnp
-import kl
 import numpy as np
 import parity
 import pytest
@@ -22,6 +21,7 @@ from headrace.model.config.families import parse_config
 from headrace.model.weights import int4, matrices
 from headrace.model.weights.building import build_params
 from headrace.model.weights.formats import WeightFormat
+from headrace.scripts.bench import quality
 from huggingface_hub import hf_hub_download
 from oracle import Oracle
 
@@ -113,7 +113,13 @@ def gaps_in_bfloat16(folder, prompts, tokens, **options):
     return np.abs(ours - exact).mean(), np.abs(theirs - exact).mean()
 
 
-INT4_ALONE = {"quantization": "int4", "group_size": 32, "int8_activations": False, "int8_head": False}
+INT4_ALONE = {
+    "quantization": "int4",
+    "rounding": "nearest",
+    "group_size": 32,
+    "int8_activations": False,
+    "int8_head": False,
+}
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
@@ -126,18 +132,23 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, options, k
     assert 0 < ours <= theirs
 
 
-def test_8_bits_add_little_to_the_kl_of_int4():
+def test_what_each_rounding_loses():
     """On real weights, and text that the model writes."""
-    small = {"max_num_seqs": 4, "max_model_len": kl.LENGTH}
-    original, rounded = LLM(tiny.SMOLLM2, **small), LLM(tiny.SMOLLM2, quantization="int4", **small)
-    settings = SamplingParams(seed=0, n=4, max_tokens=kl.LENGTH - 1, ignore_eos=True)
+    small = {"max_num_seqs": 4, "max_model_len": 256}
+    settings = SamplingParams(seed=0, n=4, max_tokens=255, ignore_eos=True)
+    original = LLM(tiny.SMOLLM2, **small)
     sequences = [np.array([504, *output.token_ids]) for output in original.generate([504], settings)[0].outputs]
-    found = kl.divergences(original, rounded, sequences)
-    int4_alone = found[False, False][0]
-    assert found[True, False][0] < 1.05 * int4_alone
-    assert 0 < found[True, False][1] < 0.05 * int4_alone
-    assert found[False, True][0] < int4_alone + 0.005
-    assert 0 < found[False, True][1] < 0.005
+    expected = np.array([quality.logprobs(original._engine, ids) for ids in sequences])
+
+    def kl(quantization, **options):
+        engine = LLM(tiny.SMOLLM2, quantization=quantization, **small, **options)._engine
+        return (np.exp(expected) * (expected - [quality.logprobs(engine, ids) for ids in sequences])).sum(-1).mean()
+
+    nearest, usual = kl("int4", rounding="nearest"), kl("int4")
+    assert usual < kl("int4", rounding="scaled") < 0.7 * nearest
+    assert usual < 0.5 * nearest
+    assert usual < kl("int4", int8_activations=False, int8_head=False) + 0.005
+    assert 0 < kl("int8") < 0.003
 
 
 def test_a_multimodal_model_saved_by_transformers(tmp_path, checkpoint):

@@ -53,7 +53,9 @@ class Pair:
             row[: len(text) + len(after)] = [*text, *after]
         wrong = np.isin(np.arange(LENGTH), wrong) if isinstance(wrong, tuple) else wrong
         guesses = np.where(wrong, (texts + 1) % 256, texts)
-        self.llm._engine.weights._draft = jnp.stack(np.broadcast_arrays(texts, guesses, lengths), dtype=jnp.int32)
+        weights = self.llm._engine.weights
+        weights._draft = jnp.stack(np.broadcast_arrays(texts, guesses, lengths), dtype=jnp.int32)
+        weights._folded = None
 
     def check(self, prompts, params, **script):
         """Returns the results, and the tokens that were drafted and accepted."""

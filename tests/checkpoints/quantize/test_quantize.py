@@ -5,6 +5,7 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
+import parity
 import pytest
 import tiny
 from headrace.checkpoints import load_params, saving
@@ -12,9 +13,11 @@ from headrace.checkpoints.quantize import rounding, tuning
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.engine.quantize import calibration
+from headrace.model.weights.int4 import Int4Weight
 from headrace.model.weights.matrices import to_dense
 from headrace.scripts.main import main
 from oracle import Oracle
+from rounded import represented
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +55,7 @@ def test_tuning_beats_rounding_and_the_report_is_true(quantize, checkpoint, tmp_
         quantize(family, "tuned", *TUNED, *FILES, *more),
     )
     assert tuned["kl"] < 0.6 * nearest["kl"]
-    assert tuned["bytes"] == nearest["bytes"]
+    assert nearest["bytes"] < tuned["bytes"] < 1.06 * nearest["bytes"]  # by the input scales
     assert tuned["original_bytes"] == sum(w.nbytes for w in tiny.load(checkpoint(family)).values())
 
     saved = dict(saving.tensors_of(load_params(tmp_path / "tuned")))
@@ -60,14 +63,43 @@ def test_tuning_beats_rounding_and_the_report_is_true(quantize, checkpoint, tmp_
         family != "gemma4",
         not more,
     )
-    weights = {
-        ("model." * (n != "lm_head.weight")) + n: to_dense(w) if isinstance(w, tuple) else w for n, w in saved.items()
-    }
-    ids = np.frombuffer(letters(1, 256).encode(), np.uint8).reshape(8, 32)
-    p, q = (
-        np.array([o(row)[:-1] for row in ids])
-        for o in (Oracle(checkpoint(family)), Oracle(checkpoint(family), weights))
+    assert_true_report(tuned, checkpoint(family), tmp_path / "tuned")
+
+
+def test_a_stated_size_goes_to_the_matrices_that_matter(tmp_path, quantize):
+    """The second layer's MLP adds next to nothing to the stream."""
+    folder = tiny.write(tmp_path / "model", "qwen2")
+    tensors = tiny.load(folder)
+    tensors["model.layers.1.mlp.down_proj.weight"] *= 1e-3
+    tiny.save(folder, tensors)
+    flags = f"--model={folder}", *TUNED, *FILES
+    assert "max_gb must be at least 0.001" in quantize("qwen2", "small", *flags, "--max_gb=0.00001", code=2)
+    plain, wider = quantize("qwen2", "plain", *flags), quantize("qwen2", "wider", *flags, "--max_gb=0.000078")
+    assert 74_000 < wider["bytes"] <= 78_000
+    assert wider["kl"] < 0.3 * plain["kl"]
+    first, second = load_params(tmp_path / "wider").layers
+    assert first.down.weight.coding.bits > 4
+    assert isinstance(second.down.weight, Int4Weight)
+    assert isinstance(second.gate_up.weight, Int4Weight)
+    assert_true_report(wider, folder, tmp_path / "wider")
+    parity.check(
+        tiny.engine(tmp_path / "wider"), Oracle(folder, represented(load_params(tmp_path / "wider"))), [[1, 2]]
     )
+
+
+def test_scales_alone_export_as_int4(quantize, checkpoint, tmp_path):
+    quantize("qwen3_5", "scaled", *TUNED, *FILES, "--rounding=scaled")
+    assert main(["convert", str(tmp_path / "scaled"), f"--output={tmp_path / 'hf'}", "--format=safetensors"]) == 0
+    exported = load_params(tmp_path / "hf")
+    assert isinstance(exported.layers[0].down.weight, Int4Weight)
+    ours, theirs = (Oracle(checkpoint("qwen3_5"), represented(p)) for p in (load_params(tmp_path / "scaled"), exported))
+    np.testing.assert_allclose(theirs([1, 2, 3]), ours([1, 2, 3]), atol=1e-4)
+
+
+def assert_true_report(tuned, original, output):
+    weights = represented(load_params(output))
+    ids = np.frombuffer(letters(1, 256).encode(), np.uint8).reshape(8, 32)
+    p, q = (np.array([o(row)[:-1] for row in ids]) for o in (Oracle(original), Oracle(original, weights)))
     perplexity = lambda logprobs: np.exp(-np.take_along_axis(logprobs, ids[:, 1:, None], -1).mean())  # noqa: E731
     expected = {
         "kl": (np.exp(p) * (p - q)).sum(-1).mean(),
@@ -109,6 +141,7 @@ def test_with_no_file_the_model_writes_its_own_text(quantize):
         (["--calibration={}/none.txt"], "can't read"),
         (["--calibration={}/test.txt", "--sequence_length=200"], "has 256 tokens, and needs 400"),
         (["--method=rtn", "--steps=5"], "tunes nothing"),
+        (["--method=rtn", "--rounding=rotated"], "needs calibration"),
         (["--group_size=128"], "does not divide"),
         (["--keep_dense=nothing"], "names no module"),
         (["--output={}"], "no headrace checkpoint"),

@@ -83,7 +83,9 @@ def test_on_int4_weights(checkpoint, tmp_path):
     base = checkpoint("llama")
     tensors = tiny.load(base)
     changes = {name: round_to_int4(w, 32) - w for name, w in tensors.items() if name.endswith("proj.weight")}
-    check_a_mixed_batch(tiny.engine(base, quantization="int4", group_size=32, **LORA), base, tmp_path, changes)
+    check_a_mixed_batch(
+        tiny.engine(base, quantization="int4", rounding="nearest", group_size=32, **LORA), base, tmp_path, changes
+    )
 
 
 def test_a_prefix_never_outlives_its_adapter_and_replacing_one_compiles_nothing(engine, base, tmp_path):

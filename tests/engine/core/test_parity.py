@@ -84,7 +84,9 @@ def test_int4_equals_the_rounded_dense_model(checkpoint, family, group_size, ker
     for name, weight in tensors.items():
         if "proj" in name and weight.ndim == 2 and not name.endswith(("_a.weight", "_b.weight")):
             tensors[name] = round_to_int4(weight, group_size or min(weight.shape[1], 128))
-    llm = tiny.engine(checkpoint(family), quantization="int4", group_size=group_size, kernels=kernels)
+    llm = tiny.engine(
+        checkpoint(family), quantization="int4", rounding="nearest", group_size=group_size, kernels=kernels
+    )
     parity.check(llm, Oracle(checkpoint(family), tensors), tiny.prompts(5, 120))
 
 

@@ -52,6 +52,7 @@ def bits(result):
         ("qwen3_5", {"dtype": "auto", "quantization": "int4"}),
         ("qwen3_5", {"dtype": "bfloat16"}),
         ("llama", {"dtype": "auto"}),
+        ("llama", {"dtype": "auto", "quantization": "int8"}),
         ("gemma4", {"dtype": "auto"}),
         ("qwen3_5_moe", {"dtype": "auto", "quantization": "int4"}),
     ],

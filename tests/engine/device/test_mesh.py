@@ -25,7 +25,10 @@ WIDER = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_value_h
 )
 def test_the_split_model(tmp_path, family, size, int4):
     folder = tiny.write(tmp_path, family, **WIDER, tie_word_embeddings=family == "qwen3_5")
-    tensors, options = tiny.load(folder), {"quantization": "int4", "group_size": 32} if int4 else {}
+    tensors, options = (
+        tiny.load(folder),
+        {"quantization": "int4", "rounding": "nearest", "group_size": 32} if int4 else {},
+    )
     for name, weight in tensors.items() if int4 else ():
         if "proj" in name and weight.ndim == 2 and not name.endswith(("_a.weight", "_b.weight")):
             tensors[name] = round_to_int4(weight, 32)

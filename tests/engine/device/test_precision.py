@@ -86,7 +86,7 @@ def test_auto_holds_bfloat16_and_computes_as_float32_does(folder):
 
 
 def test_params_can_be_read_inside_a_callers_trace_and_mesh(folder):
-    llm, expected = tiny.engine(folder, **INT4), load_params(folder, quantization="int4")
+    llm, expected = tiny.engine(folder, **INT4, rounding="nearest"), load_params(folder, quantization="int4")
     kept = []
     jax.jit(lambda: kept.append(llm.params))()
     assert_same_tree(kept.pop(), expected)
@@ -123,7 +123,7 @@ def test_the_room_to_widen_is_planned(folder, monkeypatch):
 
 @pytest.mark.slow
 def test_the_8_bit_head_is_a_derived_copy(folder, tmp_path):
-    llm, plain = tiny.engine(folder, **INT4), tiny.engine(folder, **INT4, int8_head=False)
+    llm, plain = (tiny.engine(folder, **INT4, rounding="nearest", int8_head=head) for head in (None, False))
     before = logprobs(llm)
     assert before != logprobs(plain)
     assert llm._engine.layout.weights_read(1) < plain._engine.layout.weights_read(1)
@@ -163,8 +163,8 @@ def test_what_is_rounded_to_8_bits(folder, options, head, activations):
     [
         ({"kernels": "xla", "num_threads": 2}, "num_threads applies to the CPU's native kernels"),
         ({"kernels": "xla", "int8_head": True}, "int8_head applies"),
-        ({"int8_activations": True}, "applies to int4"),
-        (INT4 | {"quantize_head": True, "int8_head": True}, "in 4 bits"),
+        ({"int8_activations": True}, "applies to rounded weights"),
+        (INT4 | {"quantize_head": True, "int8_head": True}, "rounded already"),
         ({"num_threads": 0}, "num_threads=0"),
     ],
 )
@@ -186,15 +186,19 @@ def test_a_job_of_release_0_1_0_resumes_with_nothing_rounded_to_8_bits(folder, t
 
     llm = tiny.engine(folder, **INT4)
     usual = run(llm)
-    exact = run(tiny.engine(folder, **INT4, int8_head=False, int8_activations=False), overwrite=True)
+    exact = run(
+        tiny.engine(folder, **INT4, rounding="nearest", int8_head=False, int8_activations=False), overwrite=True
+    )
     assert usual[1] != exact[1]
     tiny.write_json(state, {"format_version": 1, "job": json.loads(state.read_text())["job"]})
     output.write_text(exact[0])
     if way == "library":
-        with pytest.raises(BatchError, match="int8_activations was False and is now True; set int8_activations=False"):
+        with pytest.raises(BatchError, match="rounding was 'nearest' and is now 'rotated'; set rounding='nearest'"):
             run(llm)
+        with pytest.raises(BatchError, match="int8_activations was False and is now True; set int8_activations=False"):
+            run(tiny.engine(folder, **INT4, rounding="nearest"))
         assert output.read_text() == exact[0]
-        run(tiny.engine(folder, **INT4, int8_head=False, int8_activations=False))
+        run(tiny.engine(folder, **INT4, rounding="nearest", int8_head=False, int8_activations=False))
     else:
         flags = [f"--{name}={value}" for name, value in (tiny.OPTIONS | INT4 | params.settings()).items()]
         assert main(["batch", f"--model={folder}", f"--input={source}", f"--output={output}", *flags]) == 0
@@ -236,7 +240,7 @@ def test_weights_too_large_for_float32_keep_their_whole_context(folder, monkeypa
 def test_a_swap_to_fractional_zero_points(folder):
     params = load_params(folder, quantization="int4")
     params = jax.tree.map_with_path(lambda path, a: a + 0.25 if path[-1].name == "zeros" else a, params)
-    llm = tiny.engine(folder, quantization="int4")
+    llm = tiny.engine(folder, quantization="int4", rounding="nearest")
     logprobs(llm)
     llm.update_weights(params)
     parity.check(llm, lambda tokens: jax.nn.log_softmax(forward(params, np.array(tokens))), PROMPTS)

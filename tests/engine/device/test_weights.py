@@ -51,7 +51,7 @@ def test_new_weights_take_effect_with_no_compile_and_stay_the_callers(checkpoint
 
 
 def test_an_int4_engine_rounds_its_new_weights(checkpoint, other):
-    llm, params = tiny.engine(checkpoint("qwen3_5"), quantization="int4"), load_params(other)
+    llm, params = tiny.engine(checkpoint("qwen3_5"), quantization="int4", rounding="nearest"), load_params(other)
     llm.update_weights(params)
     jax.tree.map(np.testing.assert_array_equal, llm.params, load_params(other, quantization="int4"))
     assert not any(array.is_deleted() for array in jax.tree.leaves(params))

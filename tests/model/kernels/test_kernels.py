@@ -575,7 +575,7 @@ def test_an_engine_generates_through_the_kernels(pallas, tmp_path, monkeypatch):
             packed = int4.quantize(jnp.asarray(weight, jnp.bfloat16), 32)
             tensors[name] = np.asarray(matrices.dequantize(packed), float)
     monkeypatch.setattr(hardware, "choose_backend", lambda *_: dataclasses.replace(pallas, int8_head=True))
-    llm = tiny.engine(folder, dtype="bfloat16", quantization="int4", group_size=32, max_num_seqs=1)
+    llm = tiny.engine(folder, dtype="bfloat16", quantization="int4", rounding="nearest", group_size=32, max_num_seqs=1)
     (result,) = llm.generate(tiny.prompts(5), parity.params(3))
     assert parity.worst_gap(result, Oracle(folder, tensors)) < 0.1  # as for dense bfloat16
 
@@ -595,4 +595,4 @@ def test_an_adapter_reaches_the_gates_inside_the_delta_kernel(pallas, tmp_path, 
 @pytest.mark.parametrize(("shape", "group"), [((72, 96), 32), ((64, 512), 128)])
 def test_a_blank_int4_matrix_has_the_arrays_of_a_real_one(shape, group):
     real = jax.eval_shape(lambda: int4.quantize(jnp.zeros(shape, jnp.bfloat16), group))
-    assert jax.eval_shape(lambda: int4.blank(shape, group, jnp.bfloat16, reordered=False)) == real
+    assert jax.eval_shape(lambda: int4.blank(shape, group, jnp.bfloat16)) == real

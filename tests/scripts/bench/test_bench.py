@@ -2,12 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
 import tiny
-from headrace.scripts.bench import traffic
+from headrace.checkpoints import load_params
+from headrace.scripts.bench import comparison, traffic
 from headrace.scripts.bench.card import goals
+from headrace.scripts.bench.divergence import mean_kl
 from headrace.scripts.bench.traffic import Load, Visit
 from headrace.scripts.main import main
+from oracle import Oracle, log_softmax
+from rounded import represented
 
 pytestmark = pytest.mark.slow
 
@@ -35,12 +40,40 @@ def test_latency_and_throughput(bench):
     assert all(f["value"] > 0 and f["floor_share"] > 0 for f in rates)
 
 
-@pytest.mark.parametrize("flags", [[], ["--quantization=int4"]])
-def test_llama_cpp_as_a_peer(bench, checkpoint, flags):
+@pytest.mark.parametrize(
+    ("flags", "peer", "least", "most"), [([], "F32", 0, 1e-5), (["--quantization=int4"], "Q4_0", 1e-3, 0.1)]
+)
+def test_llama_cpp_as_a_peer(bench, checkpoint, flags, peer, least, most):
     pytest.importorskip("llama_cpp", reason="the extra `llama` takes minutes to build")
-    flags = [f"--model={checkpoint('llama3')}", *flags, "--batch_size=2", "--repeats=1", "--compare"]
-    rates = [figure for figure in bench("latency", *SMALL, *flags)["figures"] if figure["unit"] == "tokens/s"]
-    assert [figure["peers"]["llama_cpp"] > 0 for figure in rates] == [True] * 3
+    flags = [f"--model={checkpoint('llama')}", *flags, "--batch_size=2", "--repeats=1", "--compare"]
+    figures = bench("latency", *SMALL, *flags)["figures"]
+    assert [each["peers"][f"llama.cpp {peer}"] > 0 for each in figures if each["unit"] == "tokens/s"] == [True] * 3
+    assert least <= figures[-1]["peers"][f"llama.cpp {peer}"] < most
+
+
+def test_a_comparison_gives_each_engines_size_and_kl(bench, checkpoint, tmp_path, monkeypatch):
+    """The peer is the oracle at another temperature."""
+    oracle, text = Oracle(checkpoint("qwen3_5")), tmp_path / "text.txt"
+    text.write_text("The quick brown fox. " * 30)
+
+    def run_peers(_, job):
+        kl = mean_kl(job["reference"], job["text"], lambda tokens: oracle.logits(tokens) / 2)
+        return {"any": {"warm": {"times": [[1, 2]], "bytes": 5e6, "kl": kl}}}
+
+    monkeypatch.setattr(comparison, "installed", list)
+    monkeypatch.setattr(comparison, "run_peers", run_peers)
+    flags = "--quantization=int4", "--rounding=nearest", "--repeats=1", "--compare", f"--text={text}"
+    figures = {each["name"]: each for each in bench("latency", *SMALL, *flags)["figures"]}
+    ids = np.frombuffer(text.read_bytes()[:512], np.uint8).reshape(2, 256)
+    rounded = Oracle(checkpoint("qwen3_5"), represented(load_params(checkpoint("qwen3_5"), quantization="int4")))
+    p, q, warm = (
+        np.array([f(row)[:-1] for row in ids])
+        for f in (oracle, rounded, lambda row: log_softmax(oracle.logits(row) / 2))
+    )
+    found = figures["KL from the original"]
+    expected = [(np.exp(p) * (p - each)).sum(-1).mean() for each in (q, warm)]
+    assert [found["value"], found["peers"]["warm"]] == pytest.approx(expected, rel=1e-3)
+    assert figures["weights"]["peers"] == {"warm": 5}
 
 
 def test_start(bench):

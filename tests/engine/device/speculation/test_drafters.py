@@ -142,7 +142,13 @@ def with_head(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "keys"),
-    [({}, {}), ({"kernels": "xla", "quantization": "int4", "group_size": 32}, {"draft_vocab_size": 192})],
+    [
+        ({}, {}),
+        (
+            {"kernels": "xla", "quantization": "int4", "rounding": "nearest", "group_size": 32},
+            {"draft_vocab_size": 192},
+        ),
+    ],
     ids=["native", "int4 and a subset"],
 )
 def test_the_draft_head_against_the_oracle(with_head, picks, options, keys, monkeypatch):
