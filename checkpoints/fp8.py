@@ -40,8 +40,9 @@ class Fp8Module:
         by_shape = {(*stack, *shape): size for shape, size in blocks.items()}
         if scales.shape not in by_shape or scales.dtype not in (*FLOATS, *_EXPONENTS):
             raise CheckpointError(
-                f"tensor {scales.name} of {scales.path} is {scales.dtype}{list(scales.shape)}, where an 8-bit matrix of "
-                f"{list(values.shape)} has floats of {list(list(by_shape)[-1])}; check quantization_config's block size"
+                f"tensor {scales.name} of {scales.path} is {scales.dtype}{list(scales.shape)}, "
+                f"where an 8-bit matrix of {list(values.shape)} has floats of {list(list(by_shape)[-1])}; "
+                "check quantization_config's block size"
             )
         self._block = by_shape[scales.shape]
 

@@ -169,9 +169,8 @@ def _phi3(m: _Model) -> Json:
 
 
 def _qwen3moe(m: _Model) -> Json:
-    dense = [index for index in range(m.layers) if m.has(f"blk.{index}.ffn_down.weight")]
     experts = m.experts("num_experts", "moe_intermediate_size")
-    return m.usual("qwen3_moe", "Qwen3Moe") | experts | {"norm_topk_prob": True, "mlp_only_layers": dense}
+    return m.usual("qwen3_moe", "Qwen3Moe") | experts | {"norm_topk_prob": True}
 
 
 def _hybrid(m: _Model, model_type: str, name: str) -> Json:

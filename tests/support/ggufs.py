@@ -13,7 +13,7 @@ ARCHITECTURES |= {"qwen3_5_moe_text": "qwen35moe", "gemma3_text": "gemma3", "gem
 # The settings that a GGUF file has no key for, at the values that it implies.
 IMPLIED = {
     "mixtral": {"sliding_window": None},
-    "qwen3_moe": {"norm_topk_prob": True},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "gemma3": {"query_pre_attn_scalar": 16, "num_hidden_layers": 7, "sliding_window_pattern": 6},
 }
 SIX_VALUE_HEADS = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}  # with 4, the order is its own inverse
@@ -116,7 +116,7 @@ def tensors_of(folder, c, architecture):
         "norm": "shared_head_norm",
     }
     for name, value in source_tensors.items():
-        value, block = _changed(name, value, c, architecture), "blk.{}.".format(*re.findall(r"\d+", name), layers)
+        value, block = _changed(name, value, c, architecture), f"blk.{[*re.findall('[0-9]+', name), layers][0]}."
         if apart := re.fullmatch(r".*experts\.(\d+)\.(\w+)\.weight", name):
             stack = [
                 source_tensors[name.replace(f"experts.{apart[1]}", f"experts.{i}")]

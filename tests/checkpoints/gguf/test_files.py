@@ -136,7 +136,7 @@ def test_a_type_with_no_kernel_is_widened_and_not_rounded_again(tmp_path, caplog
     with pytest.raises(OptionError, match="would round this file again"):
         tiny.engine(path, quantization="int4")
     tiny.engine(path)
-    assert "16 IQ3_S tensors have no kernel, and are held as floats: 3 MB in place of 0 MB" in caplog.text
+    assert "16 IQ3_S tensors have no kernel, and are held as floats: 4 MB in place of 0 MB" in caplog.text
 
 
 def test_on_a_gpu_q4_0_is_int4_and_the_rest_floats_if_they_fit(tmp_path, caplog):

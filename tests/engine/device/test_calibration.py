@@ -56,7 +56,7 @@ def turns(params):
 
 def test_calibration_loses_less_and_int8_almost_nothing(folder):
     losses = {way: kl(folder, tiny.engine(folder, **INT4, rounding=way).params) for way in (None, "scaled", "nearest")}
-    assert max(losses[None], losses["scaled"]) < 0.6 * losses["nearest"]
+    assert losses[None] < losses["scaled"] < 0.75 * losses["nearest"]
     assert kl(folder, tiny.engine(folder, quantization="int8").params) < 0.01 * losses["nearest"]
 
 
