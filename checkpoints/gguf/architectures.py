@@ -236,13 +236,15 @@ def _gemma4(m: _Model) -> Json:
     turning = sum(divisor < _STILL for divisor in divisors)
     if divisors[:turning] != [1] * turning:
         raise CheckpointError("its tensor rope_freqs.weight slows some frequencies, which is not implemented")
+    first_full = f"blk.{types.index(FULL) if FULL in types else 0}"
+    has_values = m.has(f"{first_full}.attn_v.weight") or m.has(f"{first_full}.attn_qkv.weight")
     full_rope = {"rope_type": "proportional", "rope_theta": keys.need("rope.freq_base", float)}
     settings |= {
         "head_dim": sliding_dim,
         "global_head_dim": m.head_dim,
         "num_key_value_heads": kv_heads.get(SLIDING, kv_heads.get(FULL)),
         "num_global_key_value_heads": kv_heads.get(FULL),
-        "attention_k_eq_v": FULL in types and not m.has(f"blk.{types.index(FULL)}.attn_v.weight"),
+        "attention_k_eq_v": FULL in types and not has_values,
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
         "num_kv_shared_layers": keys.get("attention.shared_kv_layers", int) or 0,

@@ -96,9 +96,12 @@ class Views:
         own = spec.tensors[:each]
         block, first_name = self._stored_name(spec.name)
         module, _, suffix = first_name.partition(".")
-        joined = each > 1 and block + first_name not in self._container.tensors and module in _JOINED
-        joined = joined and f"{block}{_JOINED[module]}.{suffix}" in self._container.tensors
+        joined = None
+        if module in _JOINED and block + first_name not in self._container.tensors:
+            joined = self._container.tensors.get(f"{block}{_JOINED[module]}.{suffix}")
         heights = [shape[0] for _, shape in own]
+        if joined and each == 1:  # a layer that reads another's keys and values, with unused rows for its own
+            heights.append(max(joined.shape[0] - heights[0], 0))
         for index, (name, shape) in enumerate(spec.tensors):
             expert, place = divmod(index, each)
             height = sum(heights) if joined else shape[0]

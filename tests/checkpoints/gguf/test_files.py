@@ -81,6 +81,19 @@ def test_tensors_that_a_converter_has_joined(tmp_path):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), found, tensors_in(folder, draft_head=True))
 
 
+def test_gemma_4_with_its_queries_keys_and_values_joined(tmp_path):
+    folder = ggufs.source(tmp_path / "source", "gemma4")
+    keys, tensors = ggufs.contents(folder)
+    for block in range(4):  # the last two read the others' keys and values, and may still have projections for them
+        shared = [tensors[f"blk.{block % 2}.attn_{name}.weight"] for name in "kv"]
+        tensors[f"blk.{block}.attn_qkv.weight"] = np.concatenate([tensors[f"blk.{block}.attn_q.weight"], *shared])
+    joined = {
+        name: value for name, value in tensors.items() if name.split(".")[-2] not in ("attn_q", "attn_k", "attn_v")
+    }
+    found = tensors_in(ggufs.write(tmp_path / "m.gguf", keys, joined))
+    jax.tree.map(np.testing.assert_array_equal, found, tensors_in(folder))
+
+
 @pytest.mark.parametrize("kind", blocks.CODINGS)
 def test_a_block_keeps_every_value(kind):
     tensor = ggufs.random_blocks(kind, (5, 512))
