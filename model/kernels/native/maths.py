@@ -32,11 +32,14 @@ def masked(k: Code, x: Value, lanes: Lanes, fill: float) -> Value:
 
 
 def from_float16(k: Code, bits: Value) -> Value:
-    """Finite ones, whose bits are in each lane's low half, with the sign extended."""
+    """The bits are in each lane's low half, with the sign extended. Infinity may become NaN."""
     if k.isa.has("f16c"):
         halves = k.builder.trunc(bits.raw, ir.VectorType(I16, LANES))
         return bits.new(k.builder.fpext(k.builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS))
-    return (bits << 13 & ~0x70000000).view(FLOATS) * 2.0**112
+    size = bits & 0x7FFF
+    normal = where(size < 0x7C00, ((size << 13) + (112 << 23)).view(FLOATS), math.nan)
+    subnormal = size.to_float() * 2.0**-24  # by shifting alone it would be a subnormal float32, which XLA flushes to 0
+    return (where(size < 0x400, subnormal, normal).view(INTS) | bits & -(2**31)).view(FLOATS)
 
 
 def hadamard(k: Code, vectors: list[Value]) -> list[Value]:

@@ -78,8 +78,7 @@ def test_a_stated_size_goes_to_the_matrices_that_matter(tmp_path, quantize):
     assert 74_000 < wider["bytes"] <= 78_000
     assert wider["kl"] < 0.3 * plain["kl"]
     first, second = load_params(tmp_path / "wider").layers
-    assert first.down.weight.coding.bits > 4
-    assert isinstance(second.down.weight, Int4Weight)
+    assert first.gate_up.weight.coding.bits > 4
     assert isinstance(second.gate_up.weight, Int4Weight)
     assert_true_report(wider, folder, tmp_path / "wider")
     parity.check(

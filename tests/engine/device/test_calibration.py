@@ -10,7 +10,7 @@ import pytest
 import tiny
 from headrace.checkpoints import load_params
 from headrace.checkpoints.quantize import strengths
-from headrace.engine import OptionError
+from headrace.engine import LoRARequest, OptionError
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.model import forward
@@ -114,8 +114,12 @@ def test_an_adapter_for_the_original_weights_and_hidden_states(folder, tmp_path,
     llm, original = tiny.engine(folder, **INT4, **options, enable_lora=True), tiny.load(folder)
     merged = lora.write(tmp_path, folder)
     oracle = Oracle(folder, {name: w + merged[name] - original[name] for name, w in represented(llm.params).items()})
-    (result,) = llm.generate([TOKENS], parity.params(), lora_request=str(tmp_path))
+    adapter = LoRARequest("adapter", 1, str(tmp_path))
+    (result,) = llm.generate([TOKENS], parity.params(), lora_request=adapter, hidden_states=[0])
     assert parity.worst_gap(result, oracle) < parity.TOLERANCE
+    states = []
+    oracle.hidden(TOKENS, lambda x, layer: states.append(x) or x)
+    np.testing.assert_allclose(result.outputs[0].hidden_states[0][: len(TOKENS)], states[0], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.slow
