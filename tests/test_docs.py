@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ggufs
 import lora
 import pytest
 import tiny
@@ -61,6 +62,10 @@ def workplace(tmp_path, monkeypatch):
     for model in ("Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-9B", "QuantTrio/Qwen3.5-4B-AWQ", "qwen-int4"):
         (tmp_path / model).mkdir(parents=True)
         tiny.write(tmp_path / model, "qwen3_5")
+    contents = ggufs.contents(tmp_path / "Qwen/Qwen3.5-4B")
+    Path("unsloth/Qwen3.5-4B-GGUF").mkdir(parents=True)
+    for folder in (tmp_path, tmp_path / "unsloth/Qwen3.5-4B-GGUF"):
+        ggufs.write(folder / "Qwen3.5-4B-Q4_K_M.gguf", *contents)
     lora.write(tmp_path / "sql-adapter", tmp_path / "Qwen/Qwen3.5-4B")
     Path("prompts.jsonl").write_text(json.dumps({"prompt": "The sky is", "max_tokens": 2}))
     Path("reviews.csv").write_text("text,max_tokens\nGood.,2\n")

@@ -1,4 +1,4 @@
-"""Draws speed.png from the JSON of `headrace bench latency --compare`: `python speed.py OUT.png RUN.json ...`."""
+"""Draws speed against KL from the JSON of `headrace bench latency --compare`: `speed.py OUT.png NAME=RUN.json ...`."""
 
 import json
 import sys
@@ -6,27 +6,30 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-COLOURS = {"headrace": "#1f6fb2", "llama_cpp": "#8c8c8c", "transformers": "#c8c8c8"}
+OURS = "#1f6fb2"
+THEIRS = "#777777"
 
 
-def main(output: str, *paths: str) -> None:
-    figure = Figure(figsize=(9, 2.9), layout="constrained")
-    for axes, path in zip(figure.subplots(1, len(paths), squeeze=False)[0], paths, strict=True):
+def main(output: str, *runs: str) -> None:
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for each in runs:
+        name, _, path = each.rpartition("=")
         run = json.loads(Path(path).read_text())
-        about = run["about"]
-        decoding = next(each for each in run["figures"] if each["name"].startswith("decoding"))
-        speeds = {"headrace": decoding["value"]} | dict(sorted(decoding["peers"].items()))
-        names = [name.replace("_", ".") for name in speeds]
-        bars = axes.bar(names, list(speeds.values()), color=[COLOURS[name] for name in speeds])
-        axes.bar_label(bars, fmt="%.3g")
-        requests = "1 request" if about["batch_size"] == 1 else f"{about['batch_size']} requests"
-        axes.set_title(f"{about.get('quantization', 'default flags')}, {requests}", fontsize=10)
-        axes.tick_params(labelsize=7.5, left=False, labelleft=False)
-        axes.margins(y=0.15)
-        axes.spines[["left", "top", "right"]].set_visible(False)
-    figure.suptitle(
-        f"Decoding, tokens a second: {about['model']} on {about['cores']} cores of {about['cpu']}", fontsize=10
-    )
+        speed = next(found for found in run["figures"] if found["name"].startswith("decoding"))
+        loss = next(found for found in run["figures"] if found["name"].startswith("KL"))
+        points = [(f"headrace {name}", loss["value"], speed["value"], OURS)]
+        points += [(peer, kl, speed["peers"][peer], THEIRS) for peer, kl in loss["peers"].items()]
+        for label, kl, rate, colour in points:
+            axes.scatter(kl, rate, color=colour, zorder=2)
+            axes.annotate(label, (kl, rate), xytext=(6, -3), textcoords="offset points", color=colour, fontsize=8)
+    about = run["about"]
+    axes.set_title(f"One request on {about['cores']} cores of {about['cpu']}", fontsize=10)
+    axes.set_xlabel("KL from the original, in nats (lower is better)")
+    axes.set_ylabel("Decoding, tokens a second")
+    axes.set_ylim(bottom=0)
+    axes.set_xlim(right=1.25 * axes.get_xlim()[1])
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(output, dpi=110)
 
 

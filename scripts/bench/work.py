@@ -116,7 +116,10 @@ class Bench:
         values = self.values
         source = opened.checkpoint.source
         seeds = range(values.repeats + 1)
-        job = comparison.llama_files(opened, values.llama_type) | {
+        job = comparison.llama_files(opened, values.llama_type)
+        if values.original and opened.checkpoint.scheme and not job["gguf"]:  # llama.cpp rounds the original itself
+            job = comparison.llama_files(open_model(values.original, EngineOptions()), values.llama_type or ["Q4_0"])
+        job |= {
             "model": self.model if source else REFERENCE_SETTINGS,
             "revision": values.revision,
             "threads": opened.options.num_threads or hardware.usable_cores(),

@@ -51,6 +51,16 @@ def test_llama_cpp_as_a_peer(bench, checkpoint, flags, peer, least, most):
     assert least <= figures[-1]["peers"][f"llama.cpp {peer}"] < most
 
 
+def test_llama_cpp_rounds_the_original_of_a_rounded_model(bench, checkpoint, tmp_path, monkeypatch):
+    original, jobs = checkpoint("qwen3_5"), []
+    tiny.engine(original, quantization="int4", rounding="nearest").save(tmp_path / "rounded")
+    monkeypatch.setattr(comparison, "installed", list)
+    monkeypatch.setattr(comparison, "run_peers", lambda _, job: jobs.append(job) or {})
+    flags = f"--model={tmp_path / 'rounded'}", f"--original={original}", "--text_tokens=0", "--repeats=1", "--compare"
+    bench("latency", *SMALL, *flags)
+    assert (jobs[0]["shards"], jobs[0]["llama_types"]) == ([str(original / "model.safetensors")], ["Q4_0"])
+
+
 def test_a_comparison_gives_each_engines_size_and_kl(bench, checkpoint, tmp_path, monkeypatch):
     """The peer is the oracle at another temperature."""
     oracle, text = Oracle(checkpoint("qwen3_5")), tmp_path / "text.txt"
