@@ -124,7 +124,7 @@ def locate(model: str, revision: str | None = None, hub: Hub | None = None) -> S
         raise CheckpointError(f"a save to {model} was interrupted; the earlier checkpoint is whole in {earlier}")
     if os.path.exists(path):
         raise CheckpointError(
-            f"{model} is a file; give a GGUF file, or the folder that holds config.json and the weights"
+            f"{model} is a file; give the folder with its config and weights. Only a whole model may be a GGUF file"
         )
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise CheckpointError(f"there is no folder {model}; give a model's folder or a Hub name like Qwen/Qwen3.5-4B")

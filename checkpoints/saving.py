@@ -72,6 +72,8 @@ def check_target(folder: str | os.PathLike[str], overwrite: bool) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise CheckpointError("give the folder to save the checkpoint in")
     target = Path(os.path.realpath(os.path.expanduser(folder)))
+    if target.suffix.lower() == ".gguf" and not target.exists():
+        raise CheckpointError(f"headrace writes no GGUF files, and {target} would be a folder; choose another name")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         if not ((target / MANIFEST).is_file() or export.is_exported(target)):
             raise CheckpointError(f"{target} exists and is no headrace checkpoint; choose another folder")

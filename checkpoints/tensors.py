@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..model.base.errors import CheckpointError, brief
+from ..model.base.errors import CheckpointError, OptionError, brief
 from ..model.config import ModelConfig
 from ..model.weights import matrices
 from ..model.weights.building import Fetch
 from ..model.weights.coded import Coded, Coding
-from ..model.weights.formats import Packing, WeightFormat
+from ..model.weights.formats import Packing, WeightFormat, bits_of
 from ..model.weights.matrices import OnHost, Rows
 from ..model.weights.specs import EMBEDDING, HEAD, LAYER_EMBEDDING, Spec, describe_draft_head, specs
 from . import fp8, native
@@ -127,6 +127,16 @@ class Tensors:
     def widened(self) -> bool:
         """Whether some that were rounded can only be read as floats."""
         return bool(self._gguf and self._gguf.widened)
+
+    def check_rounding(self, form: WeightFormat) -> None:
+        """Nothing is rounded twice. `form` may round what a release left dense, or name the bits that it has."""
+        if not form.int4 and not form.int8:
+            return
+        wanted = 4 if form.int4 else 8
+        names = [name for spec in specs(self.config) if spec.kind == "projection" for name, _ in spec.tensors]
+        stored = [self.packings.get(name) for name in names if not form.keeps_dense(name)]
+        if self.widened or (all(stored) and any(bits_of(each) != wanted for each in stored if each)):
+            raise OptionError(f"quantization='int{wanted}' would round this model again; leave it unset")
 
     def report_widening(self, form: WeightFormat) -> None:
         if self._gguf:

@@ -44,6 +44,7 @@ def load_params(
         )
     tensors = Tensors(open_checkpoint(model if isinstance(model, str) else os.path.abspath(model), revision))
     form = WeightFormat(chosen, quantization == "int4", stored=tensors.packings, int8=quantization == "int8")
+    tensors.check_rounding(form)
     return build_params(tensors.config, form, tensors.fetcher(form))
 
 

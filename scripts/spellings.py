@@ -87,6 +87,8 @@ def _is_a_model(word: str, expected: bool, first: bool) -> bool:
     """And not a switch's value, the rest of a value that lacks its quotes, or a message."""
     if word.startswith("-") or word.lower() in ("true", "false", "0", "1"):
         return False
+    if word.lower().endswith(".gguf"):
+        return True
     if os.path.exists(path := os.path.expanduser(word)):
         return expected or first or os.path.isdir(path)
     return expected or (len(word.split()) == 1 and (first or "/" in word))

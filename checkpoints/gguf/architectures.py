@@ -141,7 +141,7 @@ def _llama(m: _Model) -> Json:
 
 def _smollm3(m: _Model) -> Json:
     rotates = m.keys.by_layer("attention.rope_pattern", m.layers)
-    return m.usual("smollm3", "SmolLM3") | ({"no_rope_layers": rotates} if rotates else {})
+    return m.usual("smollm3", "SmolLM3") | {"pad_token_id": None} | ({"no_rope_layers": rotates} if rotates else {})
 
 
 def _granite_scales(m: _Model) -> Json:

@@ -12,7 +12,8 @@ from ..files import Hub, download, listed_files
 
 log = logging.getLogger("headrace")
 
-_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+_ANY_GGUF = "*.[gG][gG][uU][fF]"
 _USUAL_TAGS = "Q4_K_M", "Q8_0"
 _NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-", re.IGNORECASE)  # towers, statistics and drafters
 _MOST_SHOWN = 12
@@ -48,11 +49,13 @@ def _on_disk(path: Path, tag: str | None) -> list[Path] | None:
     if os.path.isdir(path):
         if not tag and (path / "config.json").exists() and any(path.glob("*.safetensors")):
             return None
-        files = [*path.glob("*.gguf"), *path.glob("*/*.gguf")]
+        files = [*path.glob(_ANY_GGUF), *path.glob(f"*/{_ANY_GGUF}")]
         names = _chosen([file.relative_to(path).as_posix() for file in files], tag, str(path))
         return [path.absolute() / name for name in names] or None
-    if tag or not (path.suffix.lower() == ".gguf" or _begins_as_gguf(path)):
+    if not (path.suffix.lower() == ".gguf" or _begins_as_gguf(path)):
         return None
+    if tag:
+        raise CheckpointError(f"{path} is one file, and a tag chooses among several; leave out :{tag}")
     return [path.absolute().with_name(name) for name in _parts_of(path.name)]
 
 
@@ -68,7 +71,9 @@ def _begins_as_gguf(path: Path) -> bool:
 def _parts_of(name: str) -> list[str]:
     if not (found := _PART.search(name)):
         return [name]
-    return [f"{name[: found.start()]}-{number + 1:05}-of-{found[2]}.gguf" for number in range(max(int(found[2]), 1))]
+    return [
+        f"{name[: found.start()]}-{number + 1:05}-of-{found[2]}{found[3]}" for number in range(max(int(found[2]), 1))
+    ]
 
 
 def _chosen(files: Sequence[str], tag: str | None, where: str) -> list[str]:

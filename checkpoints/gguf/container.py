@@ -15,6 +15,7 @@ from ...model.base.errors import CheckpointError, brief
 
 _MOST_ITEMS = 1 << 21  # of one array
 _MOST_ENTRIES = 1 << 16  # keys, or tensors, in one file
+_PREAMBLE = 24  # bytes: the magic, the version and two counts
 _FIX = "download it again"
 
 
@@ -95,6 +96,8 @@ class _Header(gguf.GGUFReader):
     """
 
     def __init__(self, path: Path) -> None:
+        if path.stat().st_size < _PREAMBLE:
+            raise ValueError("its header is cut short")
         self._arrays: dict[int, list[Any]] = {}  # by where their values start
         super().__init__(path)
 

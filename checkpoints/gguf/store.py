@@ -84,7 +84,7 @@ class GgufStore:
     def _refuse_unused(self, config: ModelConfig) -> None:
         used = {view.stored.name for view in self._views.values()} | {*ROPE_TENSORS, *_shared_keys_and_values(config)}
         if unknown := [tensor for name, tensor in self._container.tensors.items() if name not in used]:
-            raise CheckpointError(f"{unknown[0]} is not implemented for this architecture")
+            raise CheckpointError(f"{unknown[0]} is not implemented, or has no place in a model of these settings")
 
     def read(self, entry: Entry, index: int | None = None) -> np.ndarray:
         return self._floats(self._views[entry.name])

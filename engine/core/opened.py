@@ -185,6 +185,8 @@ def _open_tokenizer(source: Source | None, checkpoint: Checkpoint, options: Engi
         return found
     if source is None or (options.random_weights and not options.tokenizer):
         return synthetic_tokenizer(checkpoint.config.vocab_size)
+    if source.weights:
+        raise CheckpointError(f"{source.folder} has no tokenizer; set tokenizer to the model that it was made from")
     raise CheckpointError(
         f"{source.folder} has no tokenizer.json or tokenizer.model; add one, or set tokenizer to a model that has"
     )

@@ -9,7 +9,6 @@ import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.tensors import Tensors
-from ...model.base.errors import OptionError
 from ...model.config import ModelConfig
 from ...model.weights.building import abstract_params
 from ...model.weights.coded import Coding
@@ -104,8 +103,7 @@ def settle(
         speculative = options.speculative_config
         tensors = Tensors(checkpoint, draft_head=speculative is not None and speculative.method == "mtp")
         config = tensors.config
-        if options.quantization and tensors.widened:
-            raise OptionError(f"quantization={options.quantization!r} would round this file again; leave it unset")
+        tensors.check_rounding(form)
         form = choose_format(config, options, gpu, memory, tensors.packings, tp_size)
         tensors.report_widening(form)
     if gpu and any(each.turn and each.turn.rotation > 1 for each in form.stored.values()):

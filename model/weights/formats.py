@@ -32,6 +32,10 @@ class Packing(NamedTuple):
     turn: TurnKind | None = None
 
 
+def bits_of(packing: Packing | Coding) -> int:
+    return packing.bits if isinstance(packing, Coding) else 4
+
+
 @dataclass(frozen=True)
 class WeightFormat:
     dtype: DTypeLike
@@ -64,7 +68,7 @@ class WeightFormat:
     @property
     def label(self) -> str | None:
         """For people: what its packed matrices are."""
-        widths = {each.bits if isinstance(each, Coding) else 4 for each in self.stored.values()}
+        widths = set(map(bits_of, self.stored.values()))
         widths |= {bits for bits, used in ((4, self.int4), (8, self.int8)) if used}
         if len(widths) > 1:
             return f"{min(widths)} to {max(widths)} bits"

@@ -43,7 +43,7 @@ def define(values: flags.Values) -> None:
     define_count(values, "output_len", 128, "Tokens in each reply.")
     define_count(values, "repeats", 3, "Timed runs after the first, of which the median counts.")
     define_inspection(values)
-    text = f"<{'|'.join(comparison.LLAMA_TYPES)}> For llama.cpp. Repeat it for more. Unset: the nearest to ours."
+    text = "The type of file for llama.cpp. Unset: the nearest to ours."
     absl_flags.DEFINE_multi_enum("llama_type", None, list(comparison.LLAMA_TYPES), text, flag_values=values)
     text = "A file on which --compare measures each engine's KL from the original. Unset: a short one, built in."
     absl_flags.DEFINE_string("text", None, text, flag_values=values)

@@ -21,6 +21,7 @@ from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.engine.device import precision
 from headrace.engine.device.hardware import Memory
+from headrace.model import forward
 from headrace.model.weights import matrices
 from headrace.model.weights.building import build_params
 from headrace.model.weights.coded import Coded
@@ -57,11 +58,10 @@ def test_an_f32_file_has_its_sources_config_and_weights(tmp_path, family):
 @pytest.mark.parametrize("family", dict.fromkeys(["qwen3_5", *tiny.CONFIGS]))
 def test_an_f32_file_gives_its_sources_logprobs(tmp_path, family):
     folder = ggufs.source(tmp_path / "source", family)
-    llm = tiny.engine(ggufs.write(tmp_path / "m.gguf", *ggufs.contents(folder)))
+    params = load_params(ggufs.write(tmp_path / "m.gguf", *ggufs.contents(folder)))
     (prompt,) = tiny.prompts(40, seed=1)
-    result = llm.generate([prompt], parity.params(1, prompt_logprobs=0))[0]
-    found = [entries[token].logprob for token, entries in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
-    np.testing.assert_allclose(found, Oracle(folder)(prompt)[range(39), prompt[1:]], atol=parity.TOLERANCE)
+    found = jax.nn.log_softmax(jax.jit(forward)(params, np.array(prompt)))
+    np.testing.assert_allclose(found, Oracle(folder)(prompt), atol=parity.TOLERANCE)
 
 
 def test_tensors_that_a_converter_has_joined(tmp_path):
@@ -146,10 +146,22 @@ def test_new_weights_take_the_files_types(tmp_path):
 
 def test_a_type_with_no_kernel_is_widened_and_not_rounded_again(tmp_path, caplog):
     _, path, _ = mixed(tmp_path, "llama", ["IQ3_S"])
-    with pytest.raises(OptionError, match="would round this file again"):
+    with pytest.raises(OptionError, match="would round this model again"):
         tiny.engine(path, quantization="int4")
     tiny.engine(path)
     assert "16 IQ3_S tensors have no kernel, and are held as floats: 4 MB in place of 0 MB" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kinds", "refused", "accepted"),
+    [(["Q8_0"], "int4", "int8"), (["Q4_0"], "int8", "int4"), (["Q4_K", "Q6_K"], "int4", None)],
+)
+def test_other_bits_than_a_rounded_model_has_are_refused(tmp_path, kinds, refused, accepted):
+    _, path, _ = mixed(tmp_path, "llama", kinds)
+    for load in (tiny.engine, load_params):
+        with pytest.raises(OptionError, match=f"'{refused}' would round this model again"):
+            load(path, quantization=refused)
+    jax.tree.map(np.testing.assert_array_equal, load_params(path, quantization=accepted), load_params(path))
 
 
 def test_on_a_gpu_q4_0_is_int4_and_the_rest_floats_if_they_fit(tmp_path, caplog):
@@ -195,6 +207,7 @@ def test_sampling_defaults_and_end_tokens(tmp_path, contents):
         ({"general.architecture": "gpt-oss"}, {}, "architecture 'gpt-oss' is not implemented"),
         ({"tokenizer.ggml.pre": "falcon"}, {}, "pre-tokenizer 'falcon' is not implemented; set tokenizer"),
         ({"tokenizer.ggml.pre": None}, {}, "names no pre-tokenizer"),
+        ({"tokenizer.ggml.model": "none"}, {}, "has no tokenizer; set tokenizer"),
         ({"tokenizer.ggml.model": "rwkv"}, {}, "tokenizer 'rwkv'"),
         ({"tokenizer.ggml.token_type": [1]}, {}, "differ in number"),
         ({"prism.hadamard.size": 64}, {}, "prism.hadamard.size"),
@@ -263,6 +276,15 @@ def test_a_split_file_by_any_part_or_its_folder(tmp_path, contents):
     third.write_bytes(second.read_bytes())
     with pytest.raises(CheckpointError, match="is part 3 of 3, and its name says 2"):
         open_checkpoint(str(first))
+
+
+def test_names_that_could_mislead(tmp_path, contents, capsys):
+    path = ggufs.write(tmp_path / "M-Q8_0.GGUF", *contents)
+    assert open_checkpoint(f"{tmp_path}:Q8_0").source.weights == (path,)
+    with pytest.raises(CheckpointError, match="leave out :Q8_0"):
+        open_checkpoint(f"{path}:Q8_0")
+    assert main(["convert", str(path), f"--output={tmp_path / 'new.gguf'}"]) == 2
+    assert "writes no GGUF files" in capsys.readouterr().err
 
 
 FILES = ["README.md", "m-BF16.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf", "mtp-m-Q8_0.gguf"]

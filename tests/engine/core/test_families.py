@@ -66,7 +66,7 @@ def test_longrope_keeps_one_set_of_frequencies(tmp_path):
 def test_experts_in_int4_and_a_swap_by_their_own_names(checkpoint, kernels):
     folder = checkpoint("granitemoe")
     tensors = {name: weight * 1.1 for name, weight in tiny.load(folder).items()}
-    llm = tiny.engine(folder, quantization="int4", group_size=32, kernels=kernels)
+    llm = tiny.engine(folder, quantization="int4", rounding="nearest", group_size=32, kernels=kernels)
     llm.update_weights(tensors)
     rounded = {name: round_to_int4(w, 32) for name, w in tensors.items() if "_proj" in name or "_linear" in name}
     parity.check(llm, Oracle(folder, tensors | rounded), tiny.prompts(5, 70))
