@@ -62,6 +62,10 @@ class Arithmetic(ABC):
     def accumulators(self, k: Code) -> int:
         return k.isa.accumulators
 
+    def widest(self, k: Code) -> int:
+        """The most vectors of outputs in a tile."""
+        return PANEL // LANES
+
     def prepare(self, k: Code, x: Buffer, prepared: Buffer) -> None:
         """Stores one row's group of activations in the form that `multiply` wants."""
         maths.copy(k, x, prepared, self.layout.group)

@@ -126,6 +126,10 @@ class CodedBytes(Arithmetic):
     def accumulators(self, k: Code) -> int:
         return k.isa.accumulators if k.isa.has("avx512vnni") else min(k.isa.accumulators, 4)
 
+    def widest(self, k: Code) -> int:
+        """AVX2 has few registers to unpack in: there, one row reads 8-bit weights 20% faster in narrow tiles."""
+        return 1 if k.isa.has("avx2") and not k.isa.has("avx512vnni") else super().widest(k)
+
     def _numbers(self, prepared: Buffer, run: Index, part: int, dtype: type = np.float32) -> Buffer:
         return prepared.at(self.layout.group).view(self._runs, self._parts, 3, dtype=dtype).at(run, part)
 

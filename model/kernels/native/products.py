@@ -172,7 +172,7 @@ def _add_group(
         record.prefetch(ahead)
         ahead.set(ahead + pace)
 
-    for row, height, width in k.tiles(count, way.accumulators(k), PANEL // LANES):
+    for row, height, width in k.tiles(count, way.accumulators(k), way.widest(k)):
         for vectors in k.strips(PANEL, width):
             strip = Strip(k, layout, record, vectors, prefetch)
             sums = way.multiply(k, x.at(first + row).view(height, way.row_size), height, strip)
