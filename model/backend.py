@@ -58,6 +58,17 @@ class HeadRows(NamedTuple):
     scored: int
 
 
+class Drawing(NamedTuple):
+    """How each row's token is drawn. All lead with [rows]."""
+
+    temperature: jax.Array  # at 0 the row takes its best token
+    top_k: jax.Array  # 0 is off
+    top_p: jax.Array
+    min_p: jax.Array
+    key: jax.Array  # uint32 [rows, 2]
+    position: jax.Array
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend(ABC):
     """Programs are compiled for one back end, and are cached under its fields."""
@@ -231,27 +242,28 @@ class Backend(ABC):
     ) -> tuple[RecurrentState | None, jax.Array]:
         """Like `attention`, for the partials of `p.qkvz`. Returns the pool and [rows, value width]."""
 
-    # The sampler's reductions, each along the rows of float32 [rows, n]
+    # The sampler's operations, each along the rows of float32 [rows, n]
 
     @abstractmethod
     def argmax(self, x: jax.Array) -> jax.Array:
         """int32 [rows]: the first of the largest."""
 
+    @abstractmethod
     def greedy(self, logits: jax.Array, allowed: jax.Array) -> tuple[jax.Array, jax.Array]:
         """allowed: bool [n]. Returns the `argmax` among those, and `all_finite` of the whole row."""
-        return self.argmax(jnp.where(allowed, logits, -jnp.inf)), self.all_finite(logits)
+
+    @abstractmethod
+    def draw(self, scores: jax.Array, best: jax.Array, drawing: Drawing) -> tuple[jax.Array, jax.Array]:
+        """`best` is the scores' `argmax`. Returns each row's token, and its floor.
+
+        Truncation keeps the ids whose score less the best is at least the floor, and so keeps ties together. The token
+        is the one among them with the largest sum of scaled score and Gumbel noise, which is a draw from the softmax.
+        A row's noise is `jax.random.gumbel(fold_in(key, position), (n,))`.
+        """
 
     @abstractmethod
     def all_finite(self, x: jax.Array) -> jax.Array:
         """bool [rows]."""
-
-    @abstractmethod
-    def sum(self, x: jax.Array) -> jax.Array:
-        """[rows]."""
-
-    @abstractmethod
-    def cumsum(self, x: jax.Array) -> jax.Array:
-        """[rows, n]."""
 
     @abstractmethod
     def logsumexp(self, x: jax.Array) -> jax.Array:

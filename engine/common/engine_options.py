@@ -146,7 +146,7 @@ class EngineOptions(Options):
         description="A tuning.json. Unset: the one that bench card left for this card, if any.",
     )
     num_threads: Int | None = Field(
-        default=None, ge=1, le=256, description="For the native kernels. Unset: the cores that this process may use."
+        default=None, ge=1, le=256, description="For the native kernels. Unset: one for each performance core."
     )
     int8_head: bool | None = Field(
         default=None,

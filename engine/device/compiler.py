@@ -10,7 +10,8 @@ import jax
 
 from ..common.progress import Progress
 from . import executable_cache, lowering
-from .hardware import trim_heap, usable_cores
+from .cores import usable_cores
+from .hardware import trim_heap
 from .layout import Layout
 from .programs.program import AnyProgram
 

@@ -21,6 +21,7 @@ from ...model.config import ModelConfig
 from ...model.weights.formats import WeightFormat
 from ..common.engine_options import EngineOptions
 from . import cache_folder, cgroups, tunings
+from .cores import kernel_threads
 
 log = logging.getLogger("headrace")
 
@@ -115,12 +116,6 @@ def trim_heap() -> None:
         trim(0)
 
 
-def usable_cores() -> int:
-    """Those of the affinity mask, as far as a quota can keep them busy."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *cgroups.core_quotas()])
-
-
 def choose_backend(
     options: EngineOptions, devices: Sequence[jax.Device], config: ModelConfig, form: WeightFormat, tp_size: int = 1
 ) -> Backend:
@@ -131,6 +126,6 @@ def choose_backend(
     elif device.platform != "cpu" and options.kernels != "xla":
         tuning = tunings.installed(device.device_kind, cache_folder.location())
     wishes = Wishes(**options.model_dump(include=set(Wishes._fields)))._replace(tuning=tuning)
-    host = Host(usable_cores(), len(devices), cache_folder.location() / cache_folder.KERNELS, tp_size)
+    host = Host(kernel_threads(), len(devices), cache_folder.location() / cache_folder.KERNELS, tp_size)
     with jax.default_device(device):
         return select_backend(wishes, device, config, form, host)

@@ -4,7 +4,7 @@ The order is vLLM's: bias, penalties, temperature, min-p, top-k, top-p. A stage 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
-from ...model.backend import Backend
+from ...model.backend import Backend, Drawing
 from ...model.cache import NO_SLOT, read, write
+from ...model.kernels.xla.sampling import top_tokens
 from ..common.request_options import LOGPROBS_MODES, MAX_LOGPROBS, MAX_STOPS, LogprobsMode
-from .cuts import Cut, find_cut, top_tokens
 
 NO_TOKEN = -1  # the row was padding, or had already stopped
 NOT_FINITE = -2  # the model's logits held a NaN or an infinity
@@ -26,7 +25,6 @@ NOT_FINITE = -2  # the model's logits held a NaN or an infinity
 _UNCHANGED, _PENALISED, _RESTRICTED = range(3)
 
 Setting = TypeVar("Setting", bound=jax.Array)
-Value = TypeVar("Value")
 
 
 def logprobs_code(mode: LogprobsMode | None) -> int:
@@ -70,9 +68,6 @@ class SamplerSettings(NamedTuple, Generic[Setting]):
 
     def penalised(self) -> jax.Array:
         return (self.repetition_penalty != 1) | (self.presence_penalty != 0) | (self.frequency_penalty != 0)
-
-    def truncated(self) -> jax.Array:
-        return (self.top_k > 0) | (self.top_p < 1) | (self.min_p > 0)
 
     def reports(self, mode: LogprobsMode) -> jax.Array:
         return self.logprobs == logprobs_code(mode)
@@ -226,11 +221,6 @@ def _pick(
     return lax.cond((live & has_options).any(), with_options, greedy)
 
 
-def _stage(rows: jax.Array, change: Callable[[Value], Value], value: Value) -> Value:
-    """Skipped unless one of the rows needs it."""
-    return lax.cond(rows.any(), change, lambda value: value, value)
-
-
 def _choose(
     logits: jax.Array,
     scores: jax.Array,
@@ -241,40 +231,22 @@ def _choose(
     top: int,
 ) -> SampledTokens:
     """Takes the best of the scores or draws from them, and reports any logprobs with so many `top` tokens."""
-    rows, vocab = scores.shape
-    random = live & (settings.temperature > 0)
-    temperature = jnp.where(random, settings.temperature, 1)[:, None]
+    temperature = jnp.where(live, settings.temperature, 0)
     best = backend.argmax(scores)
-    peak = jnp.take_along_axis(scores, best[:, None], axis=-1)
+    drawing = Drawing(temperature, settings.top_k, settings.top_p, settings.min_p, settings.key, positions)
+    token, floor = backend.draw(scores, best, drawing)
+    unreported = SampledTokens.empty(len(scores), top=top).replace(token=token)
 
-    def scale(values: jax.Array) -> jax.Array:
-        return (values - peak) / temperature
+    def reported() -> SampledTokens:
+        random = temperature[:, None] > 0
+        divisor = jnp.where(random, temperature[:, None], 1)
+        gaps = scores - jnp.take_along_axis(scores, best[:, None], axis=-1)
+        processed = jnp.where(random, jnp.where(gaps >= floor[:, None], gaps / divisor, -jnp.inf), scores)
+        unprocessed = logits / jnp.where(settings.reports("temperature_logprobs")[:, None], divisor, 1)
+        chosen = jnp.where(settings.reports("processed_logprobs")[:, None], processed, unprocessed)
+        return logprobs(chosen, token, backend, top)
 
-    def truncate(_: Cut) -> Cut:
-        return find_cut(scores, scale, random, settings.top_k, settings.top_p, settings.min_p, backend)
-
-    cut = _stage(random & settings.truncated(), truncate, Cut.nowhere(rows))
-
-    # A token's noise depends on its id, so both ways draw the same token.
-    def among_candidates() -> jax.Array:
-        noisy = cut.apply(cut.best) + _gumbel(settings.key, positions, cut.ids)
-        return jnp.where(noisy == noisy.max(-1, keepdims=True), cut.ids, vocab - 1).min(-1)
-
-    def among_all() -> jax.Array:
-        ids = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-        return backend.argmax(cut.apply(scale(scores)) + _gumbel(settings.key, positions, ids))
-
-    drawn = lax.cond((random & ~cut.keeps_only_candidates()).any(), among_all, among_candidates)
-    token = jnp.where(random, drawn, best)
-
-    def report(_: SampledTokens) -> SampledTokens:
-        processed = jnp.where(random[:, None], cut.apply(scale(scores)), scores)
-        unprocessed = logits / jnp.where(settings.reports("temperature_logprobs")[:, None], temperature, 1)
-        reported = jnp.where(settings.reports("processed_logprobs")[:, None], processed, unprocessed)
-        return logprobs(reported, token, backend, top)
-
-    unreported = SampledTokens.empty(rows, top=top).replace(token=token)
-    return _stage(live & (settings.logprobs > 0), report, unreported) if top else unreported
+    return lax.cond((live & (settings.logprobs > 0)).any(), reported, lambda: unreported) if top else unreported
 
 
 def _penalise(scores: jax.Array, seen: jax.Array, settings: SamplerSettings[jax.Array]) -> jax.Array:
@@ -283,23 +255,6 @@ def _penalise(scores: jax.Array, seen: jax.Array, settings: SamplerSettings[jax.
     count = (seen >> 1).astype(jnp.float32)
     scores -= count * settings.frequency_penalty[:, None]
     return scores - jnp.minimum(count, 1) * settings.presence_penalty[:, None]
-
-
-def _gumbel(keys: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
-    """The largest of logit + noise is a draw from the softmax, and one that rounding almost never changes.
-
-    ids: [rows, n]. A row's noise is `jax.random.gumbel(fold_in(key, position), (vocab,))[ids]`, without the other ids.
-    """
-
-    def hashed(key: Sequence[jax.Array], counter: jax.Array) -> Sequence[jax.Array]:
-        counter = counter.astype(jnp.uint32)
-        return threefry2x32_p.bind(*jnp.broadcast_arrays(*key, jnp.uint32(0), counter))
-
-    key = hashed((keys[:, :1], keys[:, 1:]), positions[:, None])
-    first, second = hashed(key, ids)
-    one_to_two = lax.bitcast_convert_type((first ^ second) >> 9 | 0x3F800000, jnp.float32)  # a random mantissa
-    uniform = jnp.maximum(one_to_two - 1, jnp.finfo(jnp.float32).tiny)
-    return -jnp.log(-jnp.log(uniform))
 
 
 def logprobs(logits: jax.Array, token: jax.Array, backend: Backend, top: int) -> SampledTokens:

@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...model.base import disk
+from ...model.base import disk, numa
 from ...model.base.sources import SOURCES
 from ...model.weights.params import size_in_bytes
 from ..common.progress import human
@@ -101,6 +101,9 @@ def _map(file: IO[bytes], size: int) -> mmap.mmap:
     pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):  # the system has no huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
+    with numa.interleaved() as spreading:
+        if spreading:  # else each page would go to the node of the thread that first reads it
+            np.frombuffer(pages, np.uint8)[:: mmap.PAGESIZE].sum()
     return pages
 
 
@@ -121,7 +124,7 @@ def save(path: Path, tree: object) -> bool:
         cache_folder.trim(room=size)
         if shutil.disk_usage(path.parent).free < size + _SPARE_DISK:
             raise OSError(errno.ENOSPC, f"they need {human(size + _SPARE_DISK)} of free space")
-        with disk.replacing(path, 0o600) as file:  # the model may be private
+        with numa.interleaved(), disk.replacing(path, 0o600) as file:  # the model may be private
             modified = int(time.time() - _BACKDATED) // 2 * 2
             _write(file, tree, path.name, modified)
             file.flush()

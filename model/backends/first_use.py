@@ -15,7 +15,7 @@ import llvmlite
 import numpy as np
 
 from .. import decoder
-from ..backend import Backend
+from ..backend import Backend, Drawing
 from ..base import child
 from ..cache import GPU_BLOCK_SIZE, Batch, PagedCache, make_cache
 from ..config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig, ModelConfig
@@ -94,11 +94,15 @@ def examples(backend: Backend) -> list[Any]:
 
 def _rows(backend: Backend, x: jax.Array) -> list[jax.Array]:
     finite = backend.all_finite(x.at[1, 69].set(jnp.inf))
+    top_k = jnp.array([0, 9, 0])
+    top_p = jnp.array([0.8, 1, 1])
+    min_p = jnp.array([0, 0, 0.1])
+    drawing = Drawing(jnp.ones(3), top_k, top_p, min_p, jnp.ones((3, 2), jnp.uint32), jnp.arange(3))
     return [
         finite,
         backend.argmax(x),
-        backend.sum(x),
-        backend.cumsum(x),
+        *backend.greedy(x, jnp.arange(70) % 2 == 0),
+        *backend.draw(x, x.argmax(1), drawing),
         backend.logsumexp(x),
         backend.gate(x),
         backend.scale_logits(x, 0.5, 2.0),

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..backend import Backend, Context, HeadRows, total
+from ..backend import Backend, Context, Drawing, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
 from ..kernels.native import (
@@ -25,6 +25,7 @@ from ..kernels.native import (
     products,
     reductions,
     rope,
+    sampling,
 )
 from ..kernels.native.arithmetic import Arithmetic, Bytes, Floats, Pairs
 from ..kernels.native.codes import CodedBytes, CodedFloats
@@ -98,7 +99,10 @@ class Native(Backend):
         widths = [2 * a.heads * a.head_dim for a in config.attentions] + [layer.mlp_width for layer in config.layers]
         if e := config.experts:  # each pair's inputs and results, in both products
             widths.append(e.chosen * (3 * config.hidden_size + 4 * e.width))
-        return (tokens + 1) * max(config.hidden_size, *widths)
+        if d := config.deltanet:
+            widths.append(d.conv_width)
+        split = (attention.spare_rows(a, self.cpu) * a.heads * (a.head_dim + 2) for a in config.attentions)
+        return (tokens + 1) * max(config.hidden_size, *widths) + max(split, default=0)
 
     @property
     def head_rows(self) -> HeadRows:
@@ -111,7 +115,7 @@ class Native(Backend):
         encoding = weight.format.encoding
         if encoding == "coded":
             return CodedBytes if self.int8_activations else CodedFloats
-        if encoding == "int4" and self.int8_activations:
+        if encoding in ("int4", "int8") and self.int8_activations:
             return Bytes
         if encoding == "bfloat16" and self.bfloat16 and self.cpu.isa.has("avx512bf16"):
             return Pairs
@@ -162,16 +166,16 @@ class Native(Backend):
         return deltanet.mix(p, pool, total(partials, context.rows), gates, context, self.cpu)
 
     def argmax(self, x: jax.Array) -> jax.Array:
-        return reductions.by_row(reductions.argmax, x, jnp.int32, self.cpu)
+        return sampling.best(x, None, self.cpu)[0]
+
+    def greedy(self, logits: jax.Array, allowed: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return sampling.best(logits, allowed, self.cpu)
+
+    def draw(self, scores: jax.Array, best: jax.Array, drawing: Drawing) -> tuple[jax.Array, jax.Array]:
+        return sampling.drawn(scores, best, drawing, self.cpu)
 
     def all_finite(self, x: jax.Array) -> jax.Array:
         return reductions.by_row(reductions.all_finite, x, jnp.bool_, self.cpu)
-
-    def sum(self, x: jax.Array) -> jax.Array:
-        return reductions.by_row(reductions.row_sum, x, jnp.float32, self.cpu)
-
-    def cumsum(self, x: jax.Array) -> jax.Array:
-        return ffi.call(reductions.cumsum, self.cpu, [x], [x])[0]
 
     def logsumexp(self, x: jax.Array) -> jax.Array:
         return reductions.by_row(reductions.logsumexp, x, jnp.float32, self.cpu)

@@ -36,7 +36,7 @@ class Wishes(NamedTuple):
 
 
 class Host(NamedTuple):
-    cores: int  # that this process may keep busy
+    cores: int  # for the native kernels, which run a thread on each
     devices: int  # that the engine runs on
     folder: Path  # for verdicts and machine code
     tp_size: int = 1  # the devices that the model is split over

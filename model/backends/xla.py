@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..backend import Backend, Context, HeadRows, total
+from ..backend import Backend, Context, Drawing, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
-from ..kernels.xla import attention, deltanet, experts, linear, norm, rope
+from ..kernels.xla import attention, deltanet, experts, linear, norm, rope, sampling
 from ..weights.coded import Coded
 from ..weights.formats import WeightFormat
 from ..weights.matrices import Plain, dequantize, selected
@@ -119,11 +119,8 @@ class Xla(Backend):
     def all_finite(self, x: jax.Array) -> jax.Array:
         return jnp.isfinite(x).all(-1)
 
-    def sum(self, x: jax.Array) -> jax.Array:
-        return x.sum(-1)
-
-    def cumsum(self, x: jax.Array) -> jax.Array:
-        return jnp.cumsum(x, axis=-1)
+    def draw(self, scores: jax.Array, best: jax.Array, drawing: Drawing) -> tuple[jax.Array, jax.Array]:
+        return sampling.draw(scores, best, drawing, unroll=self.loops == "fixed")
 
     def logsumexp(self, x: jax.Array) -> jax.Array:
         return jax.nn.logsumexp(x, axis=-1)

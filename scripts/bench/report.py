@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from absl import flags as absl_flags
 
-from ...engine.device.hardware import usable_cores
+from ...engine.device.cores import usable_cores
 from ...model.backend import Backend
 from ...model.backends.pallas import Pallas
 from .. import flags

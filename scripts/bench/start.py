@@ -15,7 +15,7 @@ from absl import flags as absl_flags
 from ...engine import OptionError
 from ...engine.common.engine_options import EngineOptions
 from ...engine.core.opened import OpenedModel, open_model
-from ...engine.device import hardware
+from ...engine.device import cores
 from .. import flags
 from . import comparison, report, server_memory, work
 from .report import Figure
@@ -78,7 +78,7 @@ def _llama_cpp(opened: OpenedModel, folder: str) -> dict[str, list[str]]:
     if source is None or options.random_weights:
         raise OptionError("--compare needs a model's own weights; leave out --random_weights")
     job = comparison.llama_files(opened) | {"convert_into": folder}
-    threads = options.num_threads or hardware.usable_cores()
+    threads = options.num_threads or cores.kernel_threads()
     return {
         name: [sys.executable, "-c", _LLAMA_CPP, json.dumps([made["path"], threads, _PROMPT, _REPLY])]
         for name, made in comparison.run_peers(["llama_cpp"], job).items()

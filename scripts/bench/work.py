@@ -14,7 +14,7 @@ from ...engine import LLM, OptionError, SamplingParams
 from ...engine.common.engine_options import EngineOptions
 from ...engine.core.opened import OpenedModel, open_model
 from ...engine.core.prompts import Prompt
-from ...engine.device import hardware
+from ...engine.device import cores, hardware
 from ...engine.llm import engine_of
 from ...model.config.families import REFERENCE_SETTINGS
 from .. import flags
@@ -122,7 +122,7 @@ class Bench:
         job |= {
             "model": self.model if source else REFERENCE_SETTINGS,
             "revision": values.revision,
-            "threads": opened.options.num_threads or hardware.usable_cores(),
+            "threads": opened.options.num_threads or cores.kernel_threads(),
             "max_model_len": longest,
             "output_len": values.output_len,
             "repeats": values.repeats,

@@ -1,5 +1,7 @@
+import os
 from pathlib import Path
 
+import emulator
 import jax
 import pytest
 from headrace.model.backends import cards
@@ -10,6 +12,7 @@ from headrace.model.kernels.native import ffi, isa
 from headrace.model.kernels.pallas import Card
 
 INSTRUCTION_SETS = {each.name: each for each in isa.instruction_sets() if isa.can_run(each)}
+EMULATED = {each.name: each for each in isa.instruction_sets() if each.name == os.environ.get("HEADRACE_TEST_ARM")}
 
 
 @pytest.fixture
@@ -36,6 +39,9 @@ def _make(request):
     """Native kernels are compiled with every access held against its buffer's bounds."""
     if request.param == "pallas":
         yield request.getfixturevalue("pallas")
+    elif request.param in EMULATED:
+        emulator.install(request.getfixturevalue("monkeypatch"))
+        yield Native(cpu=Cpu(EMULATED[request.param], threads=3, checked=True))
     elif request.param not in INSTRUCTION_SETS:
         yield Xla(gpu=request.param == "gpu")
     else:
@@ -47,6 +53,7 @@ def _make(request):
 
 # `make test` has the instruction set that an engine would choose, and `make test-slow` the others.
 _NATIVE = [pytest.param(name, marks=() if name == isa.choose().name else pytest.mark.slow) for name in INSTRUCTION_SETS]
+_NATIVE += EMULATED.keys() - INSTRUCTION_SETS.keys()  # `make test-arm`
 backend = pytest.fixture(_make, name="backend", params=["cpu", "gpu", "pallas", *_NATIVE])
 any_size = pytest.fixture(_make, name="any_size", params=["cpu", *_NATIVE])  # Pallas takes only some sizes
 native = pytest.fixture(_make, name="native", params=_NATIVE)

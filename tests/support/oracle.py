@@ -246,3 +246,13 @@ def round_to_int4(weight, group):
     scale = (high - low) / 15
     zero = np.rint(-low / scale)
     return ((np.clip(np.rint(groups / scale) + zero, 0, 15) - zero) * scale).reshape(weight.shape)
+
+
+def kept_by_sorting(scores, top_k, top_p, min_p):
+    probabilities = np.exp(scores.astype(float))
+    kept = probabilities >= min_p * probabilities.max()
+    if top_k:
+        kept &= scores >= np.sort(scores)[-top_k]
+    ranked = np.sort(probabilities[kept])[::-1]
+    inside = np.cumsum(ranked) - ranked < top_p * ranked.sum()
+    return kept & (probabilities >= ranked[inside].min()) if top_p < 1 else kept

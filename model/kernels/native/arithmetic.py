@@ -1,4 +1,4 @@
-"""The ways in which a product multiplies one group of dense or int4 weights by a tile of rows."""
+"""The ways in which a product multiplies one group of dense, int8 or int4 weights by a tile of rows."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -14,12 +14,11 @@ from llvmlite import ir
 from . import maths
 from .buffers import Buffer, Lanes
 from .code import Code
+from .dots import BYTES, dots, excess
 from .panels import PANEL, Format
-from .values import FLOATS, I8, I16, I32, INTS, LANES, Index, Value, maximum, where
+from .values import FLOATS, INTS, LANES, Index, Value, maximum, where
 
 Tile = list[list[Any]]  # [rows][vectors of outputs]
-BYTES = ir.VectorType(I8, 4 * LANES)
-SHORTS = ir.VectorType(I16, 2 * LANES)
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,20 @@ class Strip:
     layout: Format
     record: Buffer
     lanes: list[Lanes]
-    prefetch: Callable[[], None] = lambda: None  # is called for each vector of words
+    prefetch: Callable[[Index, Lanes], None] = lambda line, lanes: None  # is called for each vector of words
 
     def words(self, line: Index) -> list[Value]:
-        lines = self.record.view(self.layout.lines, PANEL, dtype=np.int32)
-        for _ in self.lanes:
-            self.prefetch()
-        return [lines[line, lanes] for lanes in self.lanes]
+        for lanes in self.lanes:
+            self.prefetch(line, lanes)
+        return [self._lines[line, lanes] for lanes in self.lanes]
+
+    def word(self, line: Index, column: int) -> Value:
+        self.prefetch(line, self.lanes[column])
+        return self._lines[line, self.lanes[column]]
+
+    @property
+    def _lines(self) -> Buffer:
+        return self.record.view(self.layout.lines, PANEL, dtype=np.int32)
 
     def field(self, name: str, index: Index = 0) -> list[Value]:
         """Scales, zero points or the like, as floats. None are an empty list."""
@@ -123,7 +129,7 @@ class Pairs(Arithmetic):
 
 
 class Bytes(Arithmetic):
-    """Activations are rounded to int8, a block at a time, and multiplied by int4 weights as whole numbers.
+    """Activations are rounded to int8, a block at a time, and multiplied by the weights as whole numbers.
 
     A prepared group is its bytes, and then floats: each block's scale, and the sum of the rounded activations.
     """
@@ -153,30 +159,31 @@ class Bytes(Arithmetic):
 
     def multiply(self, k: Code, x: Buffer, height: int, strip: Strip) -> Tile:
         width = len(strip.lanes)
-        zeros = strip.field("zeros")
+        bits = 32 // self.layout.inputs_a_word
         fours = x.view(height, self.row_size // 4, dtype=np.int32)
-        lines = self.BLOCK // self.layout.inputs_a_word
-        # Without VNNI a block's dots are 16 bits wide, which holds 16 terms of at most 15 * 127.
-        vnni = k.isa.has("avx512vnni")
-        add = add_fours if vnni else add_twos
+        eights = self.BLOCK // 8
+        zeros = strip.field("zeros") or [k.zeros() + (128 - excess(k.isa, bits))] * width
         sums = k.scratch(height, width, LANES)  # the registers are for the dots
         for row, column in np.ndindex(height, width):
             sums[row, column, Lanes(0)] = -zeros[column] * self._floats(x.at(row))[self.blocks]
         for block in k.range(self.blocks):
-            dots = k.sums(height, width, INTS if vnni else SHORTS)
-            for line in k.range(block * lines, (block + 1) * lines):
-                loaded = strip.words(line)
-                for half in range(2):
-                    weights = [word >> 4 * half & 0x0F0F0F0F for word in loaded]
-                    for row in range(height):
-                        four = fours[row, 2 * line + half].broadcast()
-                        for dot, weight in zip(dots[row], weights, strict=True):
-                            dot.set(add(k, dot, weight, four))
+            tile = dots(k, height, width, bits)
+            for eight in k.range(block * eights, (block + 1) * eights):
+                tile.add(fours, 2 * eight, (self._unsigned(strip, eight, column) for column in range(width)))
+            wholes = tile.totals()
             for row, column in np.ndindex(height, width):
-                whole = dots[row][column] if vnni else sum_neighbours(k, dots[row][column])
                 scale = self._floats(x.at(row))[block]
-                sums[row, column, Lanes(0)] = k.fma(whole.to_float(), scale, sums[row, column, Lanes(0)])
+                sums[row, column, Lanes(0)] = k.fma(wholes[row][column].to_float(), scale, sums[row, column, Lanes(0)])
         return [[sums[row, column, Lanes(0)] for column in range(width)] for row in range(height)]
+
+    def _unsigned(self, strip: Strip, eight: Value, column: int) -> tuple[Value, Value]:
+        if self.layout.encoding == "int8":
+            first, second = (strip.word(2 * eight + line, column).view(BYTES) + -128 for line in range(2))
+        else:
+            both = strip.word(eight, column).view(BYTES)
+            first = both & 15
+            second = both >> 4 & 15
+        return first.view(INTS), second.view(INTS)
 
 
 def round_block(k: Code, x: Buffer, prepared: Buffer, start: Value) -> tuple[Value, list[Value]]:
@@ -192,38 +199,6 @@ def round_block(k: Code, x: Buffer, prepared: Buffer, start: Value) -> tuple[Val
         prepared[lanes] = shifted.view(INTS)
         rounded.append(shifted - maths.ROUNDER)
     return scale, rounded
-
-
-def add_fours(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds to each 32-bit lane the four products of its bytes."""
-    return k.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, unsigned, signed)
-
-
-def add_twos(k: Code, total: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds to each 16-bit lane the two products of its bytes."""
-    if k.isa.has("avx2"):
-        operands = (each.view(BYTES) for each in (unsigned, signed))
-        return total + by_halves(k, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, LANES), *operands)
-    a = unsigned.view(SHORTS)
-    b = signed.view(SHORTS)
-    return total + (a & 0xFF) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
-
-
-def sum_neighbours(k: Code, shorts: Value) -> Value:
-    """Each 32-bit lane becomes the sum of its two signed halves."""
-    if k.isa.has("avx2"):
-        return by_halves(k, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, LANES // 2), shorts, k.zeros(SHORTS) + 1)
-    words = shorts.view(INTS)
-    return (words << 16 >> 16) + (words >> 16)
-
-
-def by_halves(k: Code, name: str, result: Any, a: Value, b: Value) -> Value:
-    """Calls a 256-bit instruction on both halves of 512-bit operands."""
-    count = a.type.count
-    low, high = (
-        k.call(name, result, a.shuffle(h), b.shuffle(h)) for h in (range(count // 2), range(count // 2, count))
-    )
-    return low.shuffle(range(2 * result.count), high)
 
 
 class _BFloat(ir.Type):

@@ -1,18 +1,22 @@
 """Attention between the projections: the norms, RoPE and the cache's update, then the softmax, and then the gate."""
 
 import jax
+import numpy as np
 
 from ...backend import Context
 from ...config import AttentionConfig
 from ...weights.params import Attention
-from . import ffi, maths, rope
+from . import ffi, maths, rope, segments
 from .buffers import Buffer
 from .code import Kernel
 from .ffi import Cpu
 from .pages import TILE, Pages
 from .runs import Run, runs_of
-from .softmax import Softmax
-from .values import Value
+from .segments import SPLITS, TASKS, Task, start_of
+from .softmax import LOWEST, Softmax
+from .values import Value, maximum
+
+_PEAK, _MASS = range(2)
 
 
 def mix(p: Attention, pool: jax.Array, projected: jax.Array, context: Context, cpu: Cpu) -> tuple[jax.Array, jax.Array]:
@@ -22,10 +26,21 @@ def mix(p: Attention, pool: jax.Array, projected: jax.Array, context: Context, c
     batch = context.batch
     assert batch is not None and context.block_size % TILE == 0
     inputs = projected, *context.rotation, p.q_norm, p.k_norm, context.table, batch.positions, *runs_of(batch)
-    outputs = [ffi.floats(context.rows, a.heads * a.head_dim)] * 3  # the result, and two of scratch
+    rows = context.rows
+    spare = spare_rows(a, cpu)
+    most_runs = len(inputs[-2])
+    plans = [(most_runs + spare, len(Task._fields)), (most_runs, len(Task._fields)), (2,)]
+    outputs = [ffi.floats(rows, a.heads * a.head_dim)] * 2  # the result. All else is scratch
+    outputs += [ffi.floats(rows + spare, a.heads * width) for width in (a.head_dim, 2)]
+    outputs += [jax.ShapeDtypeStruct(shape, np.int32) for shape in plans]
     constants = {"a": a, "block_size": context.block_size, "eps": config.norm_eps, "norm_offset": config.norm_offset}
-    pool, out, _, _ = ffi.call(attention, cpu, inputs, outputs, [pool], **constants)
+    pool, out, *_ = ffi.call(attention, cpu, inputs, outputs, [pool], **constants)
     return pool, out
+
+
+def spare_rows(a: AttentionConfig, cpu: Cpu) -> int:
+    """No context is split if its KV heads alone give each thread the same work."""
+    return segments.SPARE_ROWS if a.kv_heads % cpu.threads else 0
 
 
 def attention(
@@ -43,6 +58,10 @@ def attention(
     out: Buffer,
     queries: Buffer,
     weighted: Buffer,
+    measures: Buffer,
+    tasks: Buffer,
+    splits: Buffer,
+    planned: Buffer,
     *,
     a: AttentionConfig,
     block_size: int,
@@ -55,13 +74,14 @@ def attention(
     run_count = counts[1]
     pool = pool.view(None, a.kv_heads, 2, TILE * dim)
     queries = queries.view(a.kv_heads, rows, group, dim)
-    weighted = weighted.view(a.kv_heads, rows, group, dim)
+    all_rows = weighted.shape[0]
+    # A segment's results: each query's weighted values, and its peak and mass.
+    weighted = weighted.view(a.kv_heads, all_rows, group, dim)
+    measures = measures.view(a.kv_heads, all_rows, group, 2)
+    merged = k.scratch(block_size * group, 2)  # the peak and mass of the segments so far. Their values are in `out`
 
-    def share_of(turn: Value) -> tuple[Value, Run, Pages]:
-        """A turn is one run in one KV head."""
-        kv_head = turn // run_count
-        run = Run.read(runs, turn % run_count)
-        return kv_head, run, Pages(pool, table.at(run.slot), kv_head, dim, block_size)
+    def pages_of(run: Run, kv_head: Value) -> Pages:
+        return Pages(pool, table.at(run.slot), kv_head, dim, block_size)
 
     def query_and_gate(row: Value, head: Value) -> Buffer:
         return projected.at(row).view(a.heads, 2 if a.gated else 1, dim).at(head)
@@ -88,32 +108,79 @@ def attention(
         else:
             maths.copy(k, key_and_value.at(1, kv_head), value, dim)
 
-    for row in k.parallel(rows, grain=32):  # padding belongs to no run
+    def result_of(run: Run, kv_head: Value, query: Value) -> Buffer:
+        return out.at(run.start + query // group).view(a.kv_heads, group, dim).at(kv_head, query % group)
+
+    def begin(run: Run) -> None:
+        for query in k.range(run.length * group):
+            merged[query, _PEAK] = LOWEST
+            merged[query, _MASS] = 0
+
+    def merge(run: Run, kv_head: Value, row: Value) -> None:
+        """Adds the segment whose results begin at that row."""
+        sums = weighted.at(kv_head, row).view(None, dim)
+        own = measures.at(kv_head, row).view(None, 2)
+        for query in k.range(run.length * group):
+            peak = maximum(own[query, _PEAK], merged[query, _PEAK])
+            earlier, later = (maths.exp(k, (each[query, _PEAK] - peak).broadcast()) for each in (merged, own))
+            result = result_of(run, kv_head, query)
+            for lanes in k.vectors(dim):
+                result[lanes] = k.fma(sums[query, lanes], later, result[lanes] * earlier)
+            merged[query, _MASS] = k.fma(own[query, _MASS], later, merged[query, _MASS] * earlier).lane(0)
+            merged[query, _PEAK] = peak
+
+    def finish(run: Run, kv_head: Value) -> None:
+        for query in k.range(run.length * group):
+            result = result_of(run, kv_head, query)
+            gate = query_and_gate(run.start + query // group, kv_head * group + query % group).at(1)
+            inverse = 1 / merged[query, _MASS]
+            for lanes in k.vectors(dim):
+                scaled = result[lanes] * inverse
+                result[lanes] = scaled * maths.sigmoid(k, gate[lanes]) if a.gated else scaled
+
+    for row in k.parallel(rows, grain=32):
         maths.fill(k, out.at(row), a.heads * dim, 0)
 
     # All keys and values are stored before any is read, since a run may see those of another.
-    for turn in k.parallel(a.kv_heads * run_count, grain=4):
-        kv_head, run, pages = share_of(turn)
+    for turn in k.parallel(a.kv_heads * run_count, grain=max(4 // group, 1)):
+        kv_head = turn // run_count
+        run = Run.read(runs, turn % run_count)
         for row in k.range(run.start, run.start + run.length):
             for member in k.range(group):
                 query = rotated(row, query_and_gate(row, kv_head * group + member).at(0), q_norm)
                 for lanes in k.vectors(dim):
                     queries[kv_head, row, member, lanes] = query[lanes] * a.score_scale
             if a.kv_layer is None:
-                store_key_and_value(row, kv_head, pages)
+                store_key_and_value(row, kv_head, pages_of(run, kv_head))
 
-    for turn in k.parallel(a.kv_heads * run_count):
-        kv_head, run, pages = share_of(turn)
-        with k.when(run.length > 0):
-            sums = weighted.at(kv_head, run.start).view(None, dim)
-            softmax = Softmax(k, pages, positions[run.start], run.length, group, sums, a.window)
-            softmax.attend(queries.at(kv_head, run.start).view(None, dim))
-            for index in k.range(softmax.count):
-                row = run.start + index // group
-                head = kv_head * group + index % group
-                inverse = 1 / softmax.mass(index)
-                for lanes in k.vectors(dim):
-                    result = sums[index, lanes] * inverse
-                    if a.gated:
-                        result *= maths.sigmoid(k, query_and_gate(row, head)[1, lanes])
-                    out[row, lanes + head * dim] = result
+    for _ in k.parallel(1):
+        segments.plan(k, runs, run_count, positions, a.window, all_rows - rows, tasks, splits, planned)
+
+    for turn in k.parallel(a.kv_heads * planned[TASKS]):
+        kv_head = turn // planned[TASKS]
+        task = Task.read(tasks, turn % planned[TASKS])
+        run = Run.read(runs, task.run)
+        whole = task.row < rows
+        sums = weighted.at(kv_head, task.row).view(None, dim)
+        own = measures.at(kv_head, task.row).view(None, 2)
+        softmax = Softmax(k, pages_of(run, kv_head), positions[run.start], run.length, group, sums, a.window)
+        softmax.prefetch(start_of(task.first))
+        begin(run)
+        for segment in k.range(task.first, task.end):
+            softmax.attend(queries.at(kv_head, run.start).view(None, dim), start_of(segment), start_of(segment + 1))
+            for query in k.range(softmax.count):
+                own[query, _PEAK] = softmax.peaks[query]
+                own[query, _MASS] = softmax.mass(query)
+            with k.when(whole):
+                merge(run, kv_head, task.row)
+        with k.when(whole):
+            finish(run, kv_head)
+
+    for turn in k.parallel(a.kv_heads * planned[SPLITS]):
+        kv_head = turn // planned[SPLITS]
+        task = Task.read(splits, turn % planned[SPLITS])
+        run = Run.read(runs, task.run)
+        begin(run)
+        for index in k.range(task.end - task.first):
+            merge(run, kv_head, task.row + index * run.length)
+        finish(run, kv_head)

@@ -18,7 +18,23 @@ from llvmlite import ir
 
 from .buffers import Buffer, Lanes
 from .isa import InstructionSet
-from .values import F32, FLOATS, I8, I64, INTS, LANES, POINTER, Index, Number, Value, Variable, call, ceil_div, minimum
+from .values import (
+    F32,
+    FLOATS,
+    I8,
+    I64,
+    INTS,
+    LANES,
+    POINTER,
+    Index,
+    Number,
+    Value,
+    Variable,
+    call,
+    ceil_div,
+    minimum,
+    where,
+)
 
 
 class Code:
@@ -153,18 +169,24 @@ class Code:
 class Kernel(Code):
     """The body of a kernel: one `parallel` loop or several, which run one after another.
 
-    It is called as `body(frame, phase, first, last)`, runs those turns of one loop, and returns how many that loop has.
-    So what stands outside the loops runs many times and on any thread, and must write nothing.
+    It is called as `body(frame, phase, first, last)`, and runs those turns of one loop. It returns the bytes that they
+    moved or, for no turns, how many the loop has. So what stands outside the loops runs many times and on any thread,
+    and must write nothing.
     """
 
     def __init__(self, module: ir.Module, isa: InstructionSet, checked: bool) -> None:
         super().__init__(module, "body", I64, [POINTER, I64, I64, I64], isa, checked)
         self._phases = 0
+        self._moved = self.variable(0)
+
+    def moves(self, size: Index) -> None:
+        """Counts bytes of weights or of the cache that this turn reads or writes, for `headrace bench scaling`."""
+        self._moved.set(self._moved + size)
 
     def parallel(self, count: Index, grain: int = 1) -> Iterator[Value]:
         """A loop that the threads share. A turn is `grain` indices: handing one over costs about a microsecond."""
         _, phase, first, last = self.arguments
         with self.when(phase.equals(self._phases)):
             yield from self.range(first * grain, minimum(last * grain, count))
-            self.leave(ceil_div(count, grain))
+            self.leave(where(first < last, self._moved, ceil_div(count, grain)))
         self._phases += 1

@@ -4,27 +4,16 @@ import functools
 from collections.abc import Iterator
 
 import numpy as np
-from llvmlite import ir
 
 from ...weights import coded
 from ...weights.coded import FOURS, RUN, Coding
 from . import maths
-from .arithmetic import (
-    BYTES,
-    SHORTS,
-    Arithmetic,
-    Strip,
-    Tile,
-    add_fours,
-    add_twos,
-    by_halves,
-    round_block,
-    sum_neighbours,
-)
+from .arithmetic import Arithmetic, Strip, Tile, round_block
 from .buffers import Buffer, Lanes
 from .code import Code, Kernel
+from .dots import BYTES, by_registers, dots, excess
 from .panels import PANEL, Format
-from .values import I8, I16, INTS, LANES, Index, Value, where
+from .values import INTS, LANES, Index, Value, where
 
 
 class _Run:
@@ -35,16 +24,15 @@ class _Run:
         self._coding = coding = strip.layout.coding
         self._strip = strip
         self._index = index
-        self._line = functools.cache(lambda word: strip.words(index * coding.bits + word))
+        self._line = functools.cache(lambda word, column: strip.word(index * coding.bits + word, column))
 
-    def fours(self, part: int) -> Iterator[tuple[int, list[Value]]]:
-        """Each four's number, and its levels plus `_bias` as unsigned bytes."""
+    def fours(self, part: int) -> range:
         count = FOURS // _parts(self._coding)
-        for four in range(part * count, (part + 1) * count):
-            yield four, [self._bytes(four, column) for column in range(len(self._strip.lanes))]
+        return range(part * count, (part + 1) * count)
 
-    def _bytes(self, four: int, column: int) -> Value:
-        codes = coded.four(lambda word: self._line(word)[column], four, self._coding.bits)
+    def bytes(self, four: int, column: int) -> Value:
+        """The levels plus `_bias`, unsigned."""
+        codes = coded.four(lambda word: self._line(word, column), four, self._coding.bits)
         return _looked_up(self._strip.k, codes, self._coding.table) if self._coding.table else codes
 
     def by_group(self, name: str, part: int) -> list[Value]:
@@ -61,7 +49,8 @@ class _Run:
         for part in range(_parts(self._coding)):
             scales = self.by_group("scales", part)
             offsets = self.by_group("offsets", part)
-            for four, words in self.fours(part):
+            for four in self.fours(part):
+                words = [self.bytes(four, column) for column in range(len(self._strip.lanes))]
                 for byte in k.range(4):
                     levels = [((word >> 8 * byte & 255) - _bias(self._coding)).to_float() for word in words]
                     weights = [level * scale for level, scale in zip(levels, scales, strict=True)]
@@ -82,11 +71,13 @@ def _looked_up(k: Code, codes: Value, table: tuple[int, ...]) -> Value:
     """Each byte's level, plus 128."""
     biased = [level - 128 if level >= 0 else level + 128 for level in table]  # the same bits, as signed bytes
     indices = codes.view(BYTES)
+    entries = codes.new(BYTES(biased * 4))
+    if k.isa.has("avx512bw"):
+        return by_registers(k, "llvm.x86.avx512.pshuf.b.512", 512, BYTES, entries, indices).view(INTS)
     if k.isa.has("avx2"):
-        entries = codes.new(BYTES(biased * 4))
-        if k.isa.has("avx512bw"):
-            return k.call("llvm.x86.avx512.pshuf.b.512", BYTES, entries, indices).view(INTS)
-        return by_halves(k, "llvm.x86.avx2.pshuf.b", ir.VectorType(I8, 2 * LANES), entries, indices).view(INTS)
+        return by_registers(k, "llvm.x86.avx2.pshuf.b", 256, BYTES, entries, indices).view(INTS)
+    if k.isa.has("neon"):
+        return by_registers(k, "llvm.aarch64.neon.tbl1.v16i8", 128, BYTES, entries, indices).view(INTS)
     found = k.zeros(BYTES)
     for code, entry in enumerate(biased):
         found = where(indices.equals(code), entry, found)
@@ -120,21 +111,21 @@ class CodedBytes(Arithmetic):
         self._coding = layout.coding
         self._runs = layout.group // RUN
         self._parts = _parts(layout.coding)
-        self._wide = layout.coding.bits == 8 or bool(layout.coding.table)  # its bytes use all their bits
+        self._bits = 8 if layout.coding.table else layout.coding.bits  # that its bytes use
         self.row_size = layout.group + 12 * self._runs * self._parts
 
     def accumulators(self, k: Code) -> int:
         return k.isa.accumulators if k.isa.has("avx512vnni") else min(k.isa.accumulators, 4)
 
     def widest(self, k: Code) -> int:
-        """AVX2 has few registers to unpack in: there, one row reads 8-bit weights 20% faster in narrow tiles."""
-        return 1 if k.isa.has("avx2") and not k.isa.has("avx512vnni") else super().widest(k)
+        """Only AVX-512 has the registers to unpack a wide tile. On AVX2, one row reads a narrow one 20% faster."""
+        return super().widest(k) if k.isa.has("avx512vnni") else 1
 
     def _numbers(self, prepared: Buffer, run: Index, part: int, dtype: type = np.float32) -> Buffer:
         return prepared.at(self.layout.group).view(self._runs, self._parts, 3, dtype=dtype).at(run, part)
 
     def prepare(self, k: Code, x: Buffer, prepared: Buffer) -> None:
-        bias = 0 if self._wide and not k.isa.has("avx512vnni") else _bias(self._coding)
+        bias = _bias(self._coding) - excess(k.isa, self._bits)
         for run in k.range(self._runs):
             scale, (first, second) = round_block(k, x, prepared, run * RUN)
             for part, steps in enumerate([first + second] if self._parts == 1 else [first, second]):
@@ -152,12 +143,12 @@ class CodedBytes(Arithmetic):
         for index in k.range(self._runs):
             run = _Run(strip, index)
             for part in range(self._parts):
-                dots = self._dots(k, x, height, width, run, index, part)
+                wholes = self._dots(k, x, height, width, run, index, part)
                 scales = run.by_group("scales", part)
                 offsets = run.by_group("offsets", part)
                 for row, column in np.ndindex(height, width):
                     numbers = self._numbers(x.at(row), index, part)
-                    scaled = dots[row][column].to_float() * numbers[self._SCALE]
+                    scaled = wholes[row][column].to_float() * numbers[self._SCALE]
                     total = k.fma(scaled, scales[column], sums[row, column, Lanes(0)])
                     if offsets:
                         total = k.fma(offsets[column], numbers[self._SUM], total)
@@ -167,37 +158,12 @@ class CodedBytes(Arithmetic):
     def _dots(self, k: Code, x: Buffer, height: int, width: int, run: _Run, index: Value, part: int) -> Tile:
         """The int32 sums of level times rounded activation, over one part."""
         activations = x.view(height, self.row_size // 4, dtype=np.int32)
-        starts = [self._numbers(x.at(row), index, part, np.int32)[self._START].broadcast() for row in range(height)]
-        dots = [[start] * width for start in starts]
-        # Without VNNI, products are added in 16 bits for as long as those can't overflow.
-        room = max(2**15 // (2 * 127 << self._coding.bits), 1)
-        shorts = [[k.zeros(SHORTS)] * width for _ in range(height)]
-        fours = FOURS // self._parts
-        for four, weights in run.fours(part):
-            for row, column in np.ndindex(height, width):
-                signed = activations[row, index * FOURS + four].broadcast()
-                if k.isa.has("avx512vnni"):
-                    dots[row][column] = add_fours(k, dots[row][column], weights[column], signed)
-                elif self._wide:
-                    dots[row][column] += sum_neighbours(k, _signed_twos(k, weights[column], signed))
-                else:
-                    shorts[row][column] = add_twos(k, shorts[row][column], weights[column], signed)
-                    if (four + 1) % min(room, fours) == 0:
-                        dots[row][column] += sum_neighbours(k, shorts[row][column])
-                        shorts[row][column] = k.zeros(SHORTS)
-        return dots
-
-
-def _signed_twos(k: Code, biased: Value, signed: Value) -> Value:
-    """In each 16-bit lane, the two products of its bytes. Each of `biased` counts for 128 less."""
-    levels = biased.view(BYTES) + -128
-    if k.isa.has("avx2"):  # the instruction wants one side unsigned, so the signs move to the other
-        moved = by_halves(k, "llvm.x86.avx2.psign.b", ir.VectorType(I8, 2 * LANES), signed.view(BYTES), levels)
-        sizes = where(levels < 0, 0 - levels, levels)
-        return by_halves(k, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, LANES), sizes, moved)
-    a = levels.view(SHORTS)
-    b = signed.view(SHORTS)
-    return (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
+        tile = dots(k, height, width, self._bits)
+        for four in run.fours(part)[::2]:
+            weights = ((run.bytes(four, column), run.bytes(four + 1, column)) for column in range(width))
+            tile.add(activations, index * FOURS + four, weights)
+        starts = [self._numbers(x.at(row), index, part, np.int32)[self._START] for row in range(height)]
+        return [[total + start for total in totals] for totals, start in zip(tile.totals(), starts, strict=True)]
 
 
 def lookup_coded(k: Kernel, table: Buffer, tokens: Buffer, out: Buffer, *, layout: Format) -> None:

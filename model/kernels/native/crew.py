@@ -1,287 +1,239 @@
 """The threads that share a kernel's parallel loops. One crew serves every engine and device of the process.
 
-A caller posts its loop on a board, with some seats, and starts on it alone. Each seat has its own stretch of the loop's
-turns, so that a thread streams memory in order. Whoever finishes its stretch takes turns from the others. So a helper
-that is late, asleep or busy elsewhere delays nobody.
+A caller posts its loop on a board, and starts on it alone. Each helper has a seat of its own there, with a stretch of
+the loop's turns, so that a thread streams memory in order. Whoever finishes its stretch takes turns from the next few,
+and the caller from all. So a helper that is late, asleep or busy elsewhere delays nobody.
+
+No word is written by all threads, so a loop's cost is linear in their number.
 
 A loop often lasts less than it takes to wake a thread. So an idle helper watches the boards for `_LINGER_NS`, giving
-its core to any thread that wants it, and only then sleeps.
+its core to any thread that wants it, and only then sleeps. Each thread that comes to a loop wakes two more.
 """
-
-import ctypes
-import sys
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from .buffers import Buffer
+from . import threads
 from .code import Code
 from .isa import InstructionSet
-from .values import I32, I64, POINTER, VOID, Index, Value, ceil_div, minimum
+from .threads import Atomics, Bed
+from .values import I32, I64, POINTER, VOID, Index, Value, maximum, minimum
 
 RUN = "headrace_run"  # void run(body, frame, threads): runs all loops of a `Kernel`'s body
-HELP = "headrace_help"  # a helper's whole life
-SHARED = "headrace_crew"  # the symbol of `Crew.address`
+HIRE = "headrace_hire"  # void hire(helpers): starts threads until there are so many. They end with the process
+SHARED = "headrace_crew"  # the symbol of `SHARED_WORDS` int64 zeros, on a boundary of 128 bytes
 
 MOST_THREADS = 256  # that share one loop
+NEIGHBOURS = 3  # a helper leaves a loop once so many stretches in a row had no turn for it
 
+_MOST_HELPERS = 1024
 _LINGER_NS = 500_000
-_SPINS = 128  # between two offers to yield the core
 _BOARDS = 64  # a caller that finds none free works alone
-_MASK_WORDS = 16  # of a `cpu_set_t`
 
-# The shared memory is int64 [1 + boards, _ROW]. Fields that different threads write are a cache line apart.
-# Row 0 is the crew's own.
+# Fields that different threads write are `_LINE` words apart, as processors fetch cache lines in pairs.
+_LINE = 16
+# The crew's own fields. Then come the helpers' beds, and the boards.
 _HELPERS = 0
-_IN_USE = 1
-_SLEEPERS = 8
-_WANTED = 16
-_MUTEX = 32
-_CONDITION = 48
-# The other rows are boards.
+_IN_USE = 1  # no board after so many has ever been taken
+LOG = 2  # the address of a log, or 0: see `_record`
+_LOGGING = _LINE
+_BEDS = 2 * _LINE
+_FIRST_BOARD = _BEDS + _MOST_HELPERS * Bed.WORDS
+# A board's fields, and then its seats.
 _TAKEN = 0
-_SEATS = 8
-_BODY = 9
-_FRAME = 10
-_PHASE = 11
-_COUNT = 12
-_THREADS = 13
-_CORE = 14
-_LEFT = 16
-_TICKETS, _LINE = 32, 16  # for each seat, the next turn of its stretch. Processors fetch cache lines in pairs
-_ROW = _TICKETS + MOST_THREADS * _LINE
+_POSTED, _BODY, _FRAME, _PHASE, _THREADS, _FIRST_HELPER, _CORE = range(_LINE, _LINE + 7)  # the first counts its loops
+_SEATS = 2 * _LINE
+_BOARD_WORDS = _SEATS + MOST_THREADS * _LINE
+# A seat's.
+_TICKET = 0  # the end of its stretch in the high half, and the next turn in the low half
+_UNFINISHED = 1  # turns of its stretch
+_HALF = 32
 
-
-class Crew:
-    """The helpers of this process. They have no Python state, and end with it."""
-
-    def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None)
-        self._libc.calloc.restype = ctypes.c_void_p
-        self.address = ceil_div(self._libc.calloc(2 + _BOARDS, 8 * _ROW), 128) * 128  # never freed
-        self._helpers = ctypes.c_int64.from_address(self.address + 8 * _HELPERS)
-        self._libc.pthread_mutex_init(ctypes.c_void_p(self.address + 8 * _MUTEX), None)
-        self._libc.pthread_cond_init(ctypes.c_void_p(self.address + 8 * _CONDITION), None)
-
-    def grow(self, helpers: int, function: int) -> None:
-        """`function` is the address of `HELP`. If the system refuses a thread, the others do its share."""
-        thread = ctypes.c_void_p()
-        while self._helpers.value < helpers:
-            if self._libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(function), None):
-                return
-            self._helpers.value += 1
+SHARED_WORDS = _FIRST_BOARD + _BOARDS * _BOARD_WORDS
 
 
 def build(isa: InstructionSet) -> ir.Module:
     module = ir.Module()
     shared = ir.GlobalVariable(module, I64, SHARED)
     shared.type = POINTER
-    _run(Code(module, RUN, VOID, [I64, POINTER, I64], isa), shared)
-    _help(Code(module, HELP, POINTER, [POINTER], isa), shared)
+    helper = _Crew(Code(module, "headrace_help", I64, [I64], isa), shared)
+    helper.help()
+    _Crew(Code(module, HIRE, VOID, [I64], isa), shared).hire(helper.k.function)
+    _Crew(Code(module, RUN, VOID, [I64, POINTER, I64], isa), shared).run()
     return module
 
 
-@dataclass
-class _Row:
-    """A row of the shared memory. Its fields are read and written atomically."""
+class _Crew:
+    """The shared memory, as one function sees it."""
 
-    buffer: Buffer
+    def __init__(self, k: Code, shared: ir.GlobalVariable) -> None:
+        self.k = k
+        self.fields = Atomics(k.buffer(Value(k.builder, shared), np.int64, None))
 
-    def address(self, field: Index) -> Any:
-        pointer = self.buffer.at(field).pointer.raw
-        pointer.type = ir.PointerType(I64)  # llvmlite wants a pointee for atomics
-        return pointer
+    def _board(self, index: Index) -> Atomics:
+        return self.fields.after(_FIRST_BOARD + index * _BOARD_WORDS)
 
-    def __getitem__(self, field: Index) -> Value:
-        builder = self.buffer.pointer.builder
-        return Value(builder, builder.load_atomic(self.address(field), "acquire", 8))
+    def _bed(self, helper: Value) -> Bed:
+        return Bed(self.k, self.fields.after(_BEDS + helper * Bed.WORDS))
 
-    def __setitem__(self, field: Index, value: Index) -> None:
-        self.buffer.pointer.builder.store_atomic(_raw(value), self.address(field), "release", 8)
+    def hire(self, life: ir.Function) -> None:
+        """If the system refuses a thread, the others do its share."""
+        k = self.k
+        (wanted,) = k.arguments
+        handle = k.scratch(1, dtype=np.int64)
+        with k.repeat() as go_on_if:
+            helper = self.fields[_HELPERS]
+            go_on_if(helper < minimum(wanted, _MOST_HELPERS))
+            self._bed(helper).make()
+            go_on_if(k.call("pthread_create", I32, handle.pointer, POINTER(None), life, helper).equals(0))
+            self.fields[_HELPERS] = helper + 1
+        k.leave()
 
-    def update(self, operation: str, field: Index, value: Index) -> Value:
-        """Returns what the field held before."""
-        builder = self.buffer.pointer.builder
-        return Value(builder, builder.atomic_rmw(operation, self.address(field), _raw(value), "acq_rel"))
+    def run(self) -> None:
+        k = self.k
+        body, frame_pointer, most = k.arguments
+        frame = Value(k.builder, k.builder.ptrtoint(frame_pointer.raw, I64))
+        restore_float_mode = threads.flush_denormals(k)
+        most = minimum(minimum(most, self.fields[_HELPERS] + 1), MOST_THREADS)
 
-    def replace(self, field: Index, expected: Index, value: Index) -> Value:
-        """Compare and swap. Returns whether it swapped."""
-        builder = self.buffer.pointer.builder
-        outcome = builder.cmpxchg(self.address(field), _raw(expected), _raw(value), "acq_rel", "acquire")
-        return Value(builder, builder.extract_value(outcome, 1))
+        own = k.variable(-1)  # this caller's board
+        for index in k.range(_BOARDS):
+            with k.when((own < 0) & (most > 1)), k.when(self._board(index).replace(_TAKEN, 0, 1)):
+                own.set(index)
+                with k.when(self.fields[_IN_USE] <= index):
+                    self.fields.update("max", _IN_USE, index + 1)
+        board = self._board(own)
+
+        phase = k.variable(0)
+        with k.repeat() as go_on_if:
+            count = _call_body(k, body, frame, phase, 0, 0)
+            go_on_if(count >= 0)
+            log = self.fields[LOG]
+            alone = (own < 0) | (count < 2)
+            with k.when(~log.equals(0)):
+                self._record(log, body, frame, phase, count)
+            with k.when(log.equals(0) & alone):
+                _call_body(k, body, frame, phase, 0, count)
+            with k.when(log.equals(0) & ~alone):
+                sharing = minimum(most, count)
+                job = {_BODY: body, _FRAME: frame, _PHASE: phase, _THREADS: sharing, _CORE: threads.core(k)}
+                for field, value in (job | {_FIRST_HELPER: own * (most - 1)}).items():
+                    board[field] = value
+                self._share(board, count, sharing)
+            phase.set(phase + 1)
+
+        with k.when(own >= 0):
+            board[_TAKEN] = 0
+        restore_float_mode()
+        k.leave()
+
+    def _share(self, board: Atomics, count: Value, sharing: Value) -> None:
+        """Deals out the turns of a posted loop, works on it, and waits for those that helpers have begun."""
+        k = self.k
+        for index in k.range(sharing):
+            start = count * index // sharing
+            end = count * (index + 1) // sharing
+            seat = _seat(board, index)
+            seat[_UNFINISHED] = end - start
+            seat[_TICKET] = end << _HALF | start
+        board[_POSTED] = board[_POSTED] + 1
+        self._work(board, k.value(0), sharing, patience=MOST_THREADS)
+        for index in k.range(sharing):
+            threads.wait_until(k, lambda: _seat(board, index)[_UNFINISHED].equals(0))  # noqa: B023
+
+    def _work(self, board: Atomics, own: Value, sharing: Value, patience: int) -> None:
+        """Runs the turns of a seat's own stretch, and then what is left of those that follow.
+
+        A late helper may get a turn of a later loop. So it reads the board once it has one, when no loop can end.
+        """
+        k = self.k
+        # A helper that falls asleep just now is woken for the next loop.
+        for follower in k.range(2 * own + 1, minimum(2 * own + 3, sharing)):
+            self._bed((board[_FIRST_HELPER] + follower - 1) % self.fields[_HELPERS]).wake()
+        visited = k.variable(0)
+        fruitless = k.variable(0)
+        with k.repeat() as go_on_if:
+            go_on_if((visited < sharing) & (fruitless < patience))
+            seat = _seat(board, (own + visited) % sharing)
+            done = k.variable(0)
+            with k.repeat() as while_turns_last:
+                while_turns_last(_is_open(seat[_TICKET]))
+                ticket = seat.update("add", _TICKET, 1)
+                while_turns_last(_is_open(ticket))
+                turn = ticket % (1 << _HALF)
+                _call_body(k, board[_BODY], board[_FRAME], board[_PHASE], turn, turn + 1)
+                done.set(done + 1)
+            fruitless.set(fruitless + 1)
+            with k.when(done > 0):
+                seat.update("sub", _UNFINISHED, done)
+                fruitless.set(0)
+            visited.set(visited + 1)
+
+    def help(self) -> None:
+        """A helper's whole life."""
+        k = self.k
+        (helper,) = k.arguments
+        threads.flush_denormals(k)
+        seen = k.scratch(_BOARDS, dtype=np.int64)  # each board's `_POSTED`
+        for index in k.range(_BOARDS):
+            seen[index] = 0
+        spins = k.variable(0)
+        idle_since = k.variable(0)  # 0 if it has just worked
+        with k.repeat():
+            for index in k.range(self.fields[_IN_USE]):
+                board = self._board(index)
+                posted = board[_POSTED]
+                with k.when(posted > seen[index]):
+                    seen[index] = posted
+                    helpers = maximum(self.fields[_HELPERS], 1)
+                    seat = (helper + helpers - board[_FIRST_HELPER] % helpers) % helpers + 1
+                    sharing = board[_THREADS]
+                    with k.when(seat < sharing):
+                        threads.leave_core(k, board[_CORE])
+                        self._work(board, seat, sharing, patience=NEIGHBOURS)
+                        spins.set(0)
+                        idle_since.set(0)
+            spins.set(spins + 1)
+            with k.when(threads.spin(k, spins)):
+                now = threads.nanoseconds(k)
+                with k.when(idle_since.equals(0)):
+                    idle_since.set(now)
+                with k.when(now - idle_since > _LINGER_NS):
+                    self._bed(helper).sleep()
+                    idle_since.set(0)
+        k.builder.unreachable()
+
+    def _record(self, address: Value, body: Value, frame: Value, phase: Value, count: Value) -> None:
+        """Runs a loop on this thread alone, while no other runs, and appends it to a log of int64.
+
+        The log begins with its size and the words in use. A loop is its body, phase, turns and starting time, and then
+        each turn's ending time and bytes. What doesn't fit is counted, and not written.
+        """
+        k = self.k
+        log = k.buffer(address.new(k.builder.inttoptr(address.raw, POINTER)), np.int64, None)
+
+        def append(*words: Value) -> None:
+            for word in words:
+                with k.when(log[1] < log[0]):
+                    log[log[1]] = word
+                log[1] += 1
+
+        threads.wait_until(k, lambda: self.fields.replace(_LOGGING, 0, 1))
+        append(body, phase, count, threads.nanoseconds(k))
+        for turn in k.range(count):
+            moved = _call_body(k, body, frame, phase, turn, turn + 1)
+            append(threads.nanoseconds(k), moved)
+        self.fields[_LOGGING] = 0
 
 
-def _raw(value: Index) -> Any:
-    return value.raw if isinstance(value, Value) else I64(value)
+def _seat(board: Atomics, index: Value) -> Atomics:
+    return board.after(_SEATS + index * _LINE)
 
 
-def _row(k: Code, shared: Any, index: Index) -> _Row:
-    return _Row(k.buffer(Value(k.builder, shared), np.int64, 1 + _BOARDS, _ROW).at(index))
+def _is_open(ticket: Value) -> Value:
+    return ticket % (1 << _HALF) < ticket >> _HALF
 
 
 def _call_body(k: Code, body: Value, frame: Value, *arguments: Index) -> Value:
     function = k.builder.inttoptr(body.raw, ir.PointerType(ir.FunctionType(I64, [I64] * 4)))
-    return Value(k.builder, k.builder.call(function, [frame.raw, *map(_raw, arguments)]))
-
-
-def _run(k: Code, shared: Any) -> None:
-    body, frame_pointer, threads = k.arguments
-    frame = Value(k.builder, k.builder.ptrtoint(frame_pointer.raw, I64))
-    crew = _row(k, shared, 0)
-    restore_float_mode = _flush_denormals(k)
-
-    own = k.variable(0)  # the row of this caller's board
-    for index in k.range(1, 1 + _BOARDS):
-        with k.when(own.equals(0) & (threads > 1)), k.when(_row(k, shared, index).replace(_TAKEN, 0, 1)):
-            own.set(index)
-            with k.when(crew[_IN_USE] < index):
-                crew.update("max", _IN_USE, index)
-    board = _row(k, shared, own)
-
-    phase = k.variable(0)
-    with k.repeat() as go_on_if:
-        count = _call_body(k, body, frame, phase, 0, 0)
-        go_on_if(count >= 0)
-        with k.when(own.equals(0) | (count < 2)):
-            _call_body(k, body, frame, phase, 0, count)
-        with k.when((own > 0) & (count >= 2)):
-            sharing = minimum(minimum(threads, count), MOST_THREADS)
-            for seat in k.range(sharing):
-                board[_TICKETS + seat * _LINE] = count * seat // sharing
-            board[_LEFT] = 0
-            job = {_BODY: body, _FRAME: frame, _PHASE: phase, _COUNT: count, _THREADS: sharing, _CORE: _core(k)}
-            for field, value in job.items():
-                board[field] = value
-            _share(k, crew, board, sharing - 1)
-        phase.set(phase + 1)
-
-    with k.when(own > 0):
-        board[_TAKEN] = 0
-    restore_float_mode()
-    k.leave()
-
-
-def _share(k: Code, crew: _Row, board: _Row, seats: Value) -> None:
-    """Offers seats at a posted loop, works on it, and waits for the helpers that came."""
-    board[_SEATS] = seats
-    wanted = crew.update("add", _WANTED, seats) + seats
-    sleepers = crew[_SLEEPERS]
-    # A helper that falls asleep just now misses this signal, and gets the next loop's.
-    for _ in k.range(minimum(wanted - (crew[_HELPERS] - sleepers), sleepers)):
-        k.call("pthread_cond_signal", I32, crew.address(_CONDITION))
-    _work(k, board, 0)
-    came = seats - board.update("xchg", _SEATS, 0)
-    crew.update("sub", _WANTED, seats)
-    spins = k.variable(0)
-    with k.repeat() as go_on_if:
-        go_on_if(board[_LEFT] < came)
-        _pause(k)
-        spins.set(spins + 1)
-        with k.when((spins % _SPINS).equals(0)):
-            k.call("sched_yield", I32)
-
-
-def _work(k: Code, board: _Row, own: Index) -> None:
-    """Runs the turns of a seat's own stretch, and then what is left of each other stretch."""
-    body, frame, phase, count, threads = (board[field] for field in (_BODY, _FRAME, _PHASE, _COUNT, _THREADS))
-    for step in k.range(threads):
-        seat = (step + own) % threads
-        ticket = _TICKETS + seat * _LINE
-        end = count * (seat + 1) // threads
-        with k.repeat() as go_on_if:
-            go_on_if(board[ticket] < end)
-            turn = board.update("add", ticket, 1)
-            go_on_if(turn < end)
-            _call_body(k, body, frame, phase, turn, turn + 1)
-
-
-def _help(k: Code, shared: Any) -> None:
-    crew = _row(k, shared, 0)
-    _flush_denormals(k)
-    spins = k.variable(0)  # since it last worked
-    idle_since = k.variable(0)
-    with k.repeat():
-        for index in k.range(1, 1 + crew[_IN_USE]):
-            board = _row(k, shared, index)
-            seats = board[_SEATS]
-            with k.when(seats > 0):
-                _leave_core(k, board[_CORE])
-            with k.when(seats > 0), k.when(board.replace(_SEATS, seats, seats - 1)):
-                _work(k, board, seats)
-                board.update("add", _LEFT, 1)
-                spins.set(0)
-        _pause(k)
-        spins.set(spins + 1)
-        with k.when((spins % _SPINS).equals(0)):
-            k.call("sched_yield", I32)
-            now = _nanoseconds(k)
-            with k.when(spins.equals(_SPINS)):
-                idle_since.set(now)
-            with k.when(now - idle_since > _LINGER_NS):
-                _sleep(k, crew)
-                spins.set(0)
-    k.builder.unreachable()
-
-
-def _core(k: Code) -> Value:
-    """The one that this thread is on."""
-    if sys.platform != "linux":
-        return k.value(-1)
-    return Value(k.builder, k.builder.sext(k.call("sched_getcpu", I32).raw, I64))
-
-
-def _leave_core(k: Code, core: Value) -> None:
-    """Linux may wake a helper on its caller's core, and leave both there for seconds while another core is idle."""
-    if sys.platform != "linux":
-        return
-    with k.when(_core(k).equals(core) & (core >= 0) & (core < 64 * _MASK_WORDS)):
-        allowed = k.scratch(_MASK_WORDS, dtype=np.int64)
-        others = k.scratch(_MASK_WORDS, dtype=np.int64)
-        this_thread = I32(0)
-        size = I64(8 * _MASK_WORDS)
-        with k.when(k.call("sched_getaffinity", I32, this_thread, size, allowed.pointer).equals(0)):
-            for word in k.range(_MASK_WORDS):
-                others[word] = allowed[word]
-            others[core // 64] &= ~(k.value(1) << core % 64)
-            for mask in (others, allowed):
-                k.call("sched_setaffinity", I32, this_thread, size, mask.pointer)
-
-
-def _sleep(k: Code, crew: _Row) -> None:
-    k.call("pthread_mutex_lock", I32, crew.address(_MUTEX))
-    crew.update("add", _SLEEPERS, 1)
-    k.call("pthread_cond_wait", I32, crew.address(_CONDITION), crew.address(_MUTEX))
-    crew.update("sub", _SLEEPERS, 1)
-    k.call("pthread_mutex_unlock", I32, crew.address(_MUTEX))
-
-
-def _nanoseconds(k: Code) -> Value:
-    timespec = k.scratch(2, dtype=np.int64)
-    k.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), timespec.pointer)
-    return timespec[0] * 10**9 + timespec[1]
-
-
-def _pause(k: Code) -> None:
-    if k.isa.architecture == "x86_64":
-        k.call("llvm.x86.sse2.pause", VOID)
-    elif k.isa.architecture == "aarch64":
-        k.call("llvm.aarch64.isb", VOID, I32(15))
-
-
-def _flush_denormals(k: Code) -> Callable[[], object]:
-    """Every thread must round alike, and XLA's flush denormals to zero. Returns what restores the thread's own mode."""
-    if k.isa.architecture == "x86_64":
-        modes = k.scratch(2, dtype=np.int32)
-        modes[1] = 0x9FC0  # round to nearest, mask exceptions, flush results and operands
-        k.call("llvm.x86.sse.stmxcsr", VOID, modes.pointer)
-        k.call("llvm.x86.sse.ldmxcsr", VOID, modes.at(1).pointer)
-        return lambda: k.call("llvm.x86.sse.ldmxcsr", VOID, modes.pointer)
-    if k.isa.architecture == "aarch64":
-        before = k.call("llvm.aarch64.get.fpcr", I64)
-        k.call("llvm.aarch64.set.fpcr", VOID, I64(1 << 24))
-        return lambda: k.call("llvm.aarch64.set.fpcr", VOID, before)
-    return lambda: None
+    return Value(k.builder, k.builder.call(function, [frame.raw, *map(threads.raw, arguments)]))

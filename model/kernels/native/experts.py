@@ -190,7 +190,7 @@ def grouped_product(
     whole_panels = width % PANEL == 0  # or else an expert begins and ends anywhere in one
     panels = width // PANEL if whole_panels else width // PANEL + 2
 
-    for pair in k.parallel(counts[_PAIRS], grain=8):
+    for pair in k.parallel(counts[_PAIRS]):
         row = pair if sources is None else sources[pair]
         products.prepare_row(k, way, x.at(row), scales, rotation, prepared, pair)
 
@@ -220,7 +220,7 @@ def _store_within(k: Kernel, out: Buffer, start: Value, vector: Value, width: in
 def add_shares(
     k: Kernel, results: Buffer, slots: Buffer, shares: Buffer, places: Buffer, out: Buffer, *, hidden: int
 ) -> None:
-    for row in k.parallel(slots.shape[0], grain=4):
+    for row in k.parallel(slots.shape[0]):
         maths.fill(k, out.at(row), hidden, 0)
         with k.when(slots[row] >= 0):
             for rank in k.range(shares.shape[1]):

@@ -24,8 +24,8 @@ from ...base import sealed
 from . import compiler, crew
 from .buffers import STRAY, STRAY_BYTES, Buffer
 from .code import Code, Kernel
-from .isa import InstructionSet, instruction_sets
-from .values import I64, POINTER, VOID, Index, Value
+from .isa import InstructionSet, fastest
+from .values import I64, POINTER, VOID, Index, Value, ceil_div
 
 OFFSETS = {
     "XLA_FFI_CallFrame.extension_start": 8,
@@ -124,41 +124,53 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 def hire(cpu: Cpu) -> None:
     """Starts as many helpers as `cpu` can keep busy."""
-    helpers, find, _ = _runtime(cpu.folder)
-    helpers.grow((cpu.threads - 1) * cpu.callers, find(crew.HELP))
+    runtime(cpu.folder).hire((min(cpu.threads, crew.MOST_THREADS) - 1) * cpu.callers)
 
 
 def strayed() -> bool:
     """Whether a checked kernel has gone out of bounds since this was last asked."""
-    stray = _runtime()[2]
+    stray = runtime().stray
     found, stray[0] = stray[0], 0
     return bool(found)
 
 
-_Runtime = tuple[crew.Crew, Callable[[str], int], ctypes.Array[ctypes.c_uint8]]
-_runtimes: list[_Runtime] = []  # a process has one
+class Runtime(NamedTuple):
+    shared: int  # the address of `crew.SHARED`
+    hire: Callable[[int], None]
+    stray: ctypes.Array[ctypes.c_uint8]
 
 
-def _runtime(folder: Path | None = None) -> _Runtime:
+_runtimes: list[Runtime] = []  # a process has one
+
+
+def runtime(folder: Path | None = None) -> Runtime:
     if not _runtimes:
         _runtimes.append(_load_runtime(folder))
     return _runtimes[0]
 
 
-def _load_runtime(folder: Path | None) -> _Runtime:
+def _load_runtime(folder: Path | None) -> Runtime:
     """Loads the crew's code, which kernels then find by its symbols."""
-    plain = instruction_sets()[-1]
-    helpers = crew.Crew()
+    isa = fastest()
+    calloc = ctypes.CDLL(None).calloc
+    calloc.restype = ctypes.c_void_p
+    shared = ceil_div(calloc(crew.SHARED_WORDS + 16, 8), 128) * 128  # never freed
     stray = (ctypes.c_uint8 * STRAY_BYTES)()
-    llvm.add_symbol(crew.SHARED, helpers.address)
+    llvm.add_symbol(crew.SHARED, shared)
     llvm.add_symbol(STRAY, ctypes.addressof(stray))
-    path = folder and folder / f"headrace_crew_{compiler.digest(plain)[:24]}"
-    find = compiler.load(compiler.kept(lambda: crew.build(plain), plain, path), plain)
+    path = folder and folder / f"headrace_crew_{compiler.digest(isa)[:24]}"
+    find = compiler.load(compiler.kept(lambda: crew.build(isa), isa, path), isa)
     llvm.add_symbol(crew.RUN, find(crew.RUN))
-    return helpers, find, stray
+    return Runtime(shared, ctypes.CFUNCTYPE(None, ctypes.c_int64)(find(crew.HIRE)), stray)
 
 
-_targets: set[str] = set()
+_targets: dict[str, int] = {}  # the address of each one's body
+
+
+def kernel_at(body: int) -> str:
+    """The name of the kernel whose body has that address."""
+    target = next(target for target, address in _targets.items() if address == body)
+    return target.removeprefix("headrace_").rpartition("_")[0]
 
 
 def _register(signature: Signature, isa: InstructionSet, checked: bool, folder: Path | None) -> str:
@@ -166,7 +178,7 @@ def _register(signature: Signature, isa: InstructionSet, checked: bool, folder: 
     digest = compiler.digest((kernel.__module__, kernel.__name__, signature[1:], isa, checked))
     target = f"headrace_{kernel.__name__}_{digest[:24]}"
     if target not in _targets:
-        _runtime(folder)
+        runtime(folder)
         _add_target(target, compiler.kept(lambda: build(signature, isa, checked), isa, folder and folder / target), isa)
     return target
 
@@ -181,9 +193,10 @@ def load(target: str, cpu: Cpu) -> bool:
 
 
 def _add_target(target: str, code: bytes, isa: InstructionSet) -> None:
-    handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(compiler.load(code, isa)("handler"))
+    find = compiler.load(code, isa)
+    handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(find("handler"))
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
-    _targets.add(target)
+    _targets[target] = find("body")
 
 
 def build(signature: Signature, isa: InstructionSet, checked: bool = False) -> ir.Module:

@@ -26,6 +26,10 @@ def lane_sum(x: Value) -> Value:
     return fold(x, lambda a, b: a + b).lane(0)
 
 
+def any_lane(k: Code, condition: Value) -> Value:
+    return k.call(f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), condition)
+
+
 def masked(k: Code, x: Value, lanes: Lanes, fill: float) -> Value:
     """x, with `fill` in the lanes that are not in use."""
     return x if lanes.count == LANES else where(k.iota() < lanes.count, x, fill)
@@ -33,7 +37,7 @@ def masked(k: Code, x: Value, lanes: Lanes, fill: float) -> Value:
 
 def from_float16(k: Code, bits: Value) -> Value:
     """The bits are in each lane's low half, with the sign extended. Infinity may become NaN."""
-    if k.isa.has("f16c"):
+    if k.isa.has("f16c") or k.isa.has("neon"):
         halves = k.builder.trunc(bits.raw, ir.VectorType(I16, LANES))
         return bits.new(k.builder.fpext(k.builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS))
     size = bits & 0x7FFF

@@ -31,7 +31,7 @@ def residual(
     eps: float,
     offset: float,
 ) -> None:
-    for row in k.parallel(x.shape[0], grain=8):
+    for row in k.parallel(x.shape[0], grain=2):
         maths.copy(k, x.at(row), total.at(row), size)
         if partials is not None:
             for i in k.range(partials.shape[0]):

@@ -23,6 +23,7 @@ import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
 
+from ...base import numa
 from ...weights import int4
 from ...weights.coded import RUN, Coded, Coding
 from ...weights.int4 import Int4Weight
@@ -177,12 +178,13 @@ def _write(
         return jnp.zeros(size, jnp.uint8)
     data = memory.zeros(*size)
     records = data.view(layout.record)[..., 0]
-    for rows in _slabs(outputs, inputs):
-        for name, values in fields(rows).items():
-            target = np.moveaxis(records[name][rows.start // PANEL : -(-rows.stop // PANEL)], -1, 1)
-            if more := -len(values) % PANEL:
-                values = np.pad(values, ((0, more), (0, 0)))
-            target[...] = values.reshape(target.shape)
+    with numa.interleaved():
+        for rows in _slabs(outputs, inputs):
+            for name, values in fields(rows).items():
+                target = np.moveaxis(records[name][rows.start // PANEL : -(-rows.stop // PANEL)], -1, 1)
+                if more := -len(values) % PANEL:
+                    values = np.pad(values, ((0, more), (0, 0)))
+                target[...] = values.reshape(target.shape)
     (device,) = source.devices()
     return jax.device_put(data, device)  # a CPU device takes the pages over with no copy
 

@@ -1,7 +1,7 @@
 """Products with a matrix in panels, with SwiGLU fused in, and the lookup of an embedding in the same layout."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,16 @@ from .values import LANES, Index, Value, ceil_div, maximum, minimum
 
 MOST_ROWS = 96  # that go through a panel together. Their activations stay in the second-level cache
 _AHEAD = 4096  # the least number of bytes by which prefetching leads
+
+
+class Outputs(NamedTuple):
+    """Some of a panel's."""
+
+    start: Index
+    size: int
+
+
+_WHOLE_PANEL = Outputs(0, PANEL)
 
 
 def multiply(
@@ -35,8 +45,16 @@ def multiply(
     halves = 2 if gate else 1
     inputs = in_groups(x, weight), turn_scales(weight), weight.data, jnp.int32(rows) if live is None else live
     outputs = ffi.floats(rows, len(weight.data) // halves * PANEL), room_to_prepare(rows, weight, arithmetic)
-    out, _ = ffi.call(product, cpu, inputs, outputs, **constants_of(weight, arithmetic), gate=gate)
+    shares = _shares(len(weight.data) // halves, cpu.threads)
+    out, _ = ffi.call(product, cpu, inputs, outputs, **constants_of(weight, arithmetic), gate=gate, shares=shares)
     return out[:, : weight.shape[0] // halves]
+
+
+def _shares(panels: int, threads: int) -> int:
+    """The turns into which a panel's outputs are cut, so that a small matrix has work for every thread."""
+    if panels >= threads:
+        return 1
+    return 2 if 2 * panels >= threads else PANEL // LANES
 
 
 def in_groups(x: jax.Array, weight: Panels) -> jax.Array:
@@ -92,6 +110,7 @@ def product(
     arithmetic: type[Arithmetic],
     rotation: int,
     gate: Activation | None,
+    shares: int,
 ) -> None:
     way = arithmetic(layout)
     rows = x.shape[0]
@@ -102,7 +121,7 @@ def product(
     prepared = prepared.view(groups, prepared.shape[1], way.row_size)
     out = out.view(rows, panels, PANEL)
 
-    for row in k.parallel(rows, grain=8):
+    for row in k.parallel(rows):
         with k.when(row < live):
             prepare_row(k, way, x.at(row), scales, rotation, prepared, row)
         with k.when(row >= live):
@@ -110,12 +129,13 @@ def product(
                 maths.fill(k, out.at(row, panel), PANEL, 0)
 
     blocks = ceil_div(live, MOST_ROWS)
-    for turn in k.parallel(blocks * panels):
-        panel = turn % panels
+    for turn in k.parallel(blocks * panels * shares):
+        panel = turn // shares % panels
+        outputs = Outputs(turn % shares * (PANEL // shares), PANEL // shares)
         height = equal_height(live)
-        first = turn // panels * height
+        first = turn // (panels * shares) * height
         count = minimum(live - first, height)
-        for row, lanes, result in panel_results(k, way, prepared, first, count, weights, panel, gate, panels):
+        for row, lanes, result in panel_results(k, way, prepared, first, count, weights, panel, gate, panels, outputs):
             out[row, panel, lanes] = result
 
 
@@ -134,6 +154,7 @@ def panel_results(
     panel: Value,
     gate: Activation | None,
     apart: Index,
+    outputs: Outputs = _WHOLE_PANEL,
 ) -> Iterator[tuple[Value, Lanes, Value]]:
     """Multiplies `count` prepared rows by one panel, and loops over the results by row and lanes.
 
@@ -142,39 +163,44 @@ def panel_results(
     groups = weights.shape[1]
     weights = weights.view(None, groups, way.layout.record.itemsize)
     halves = 2 if gate else 1
-    totals = k.scratch(halves, MOST_ROWS, PANEL)
+    totals = k.scratch(halves, MOST_ROWS, outputs.size)
+    k.moves(groups * (halves * way.layout.record.itemsize * outputs.size // PANEL))
     for half in k.range(halves):
         for row in k.range(count):
-            maths.fill(k, totals.at(half, row), PANEL, 0)
+            maths.fill(k, totals.at(half, row), outputs.size, 0)
         for group in k.range(groups):
             record = weights.at(panel + half * apart, group)
-            _add_group(k, way, prepared.at(group), first, count, record, totals.at(half))
+            _add_group(k, way, prepared.at(group), first, count, record, outputs, totals.at(half))
     for row in k.range(count):
-        for lanes in k.vectors(PANEL):
+        for lanes in k.vectors(outputs.size):
             result = totals[0, row, lanes]
             if gate:
                 result = maths.activate(k, result, gate) * totals[1, row, lanes]
-            yield first + row, lanes, result
+            yield first + row, lanes + outputs.start, result
 
 
 def _add_group(
-    k: Kernel, way: Arithmetic, x: Buffer, first: Value, count: Value, record: Buffer, totals: Buffer
+    k: Kernel, way: Arithmetic, x: Buffer, first: Value, count: Value, record: Buffer, outputs: Outputs, totals: Buffer
 ) -> None:
-    """Adds one group's terms to totals: [count, PANEL]. The group comes from memory once, and then from the cache."""
+    """Adds one group's terms to totals: [count, outputs]. The group comes from memory once, and then from the cache."""
     layout = way.layout
     size = layout.record.itemsize
     # Each load also asks for weights further on. These requests are spread over all tiles, so memory never rests.
-    ahead = k.variable(max(size, _AHEAD))
     loads = layout.lines * PANEL // LANES
+    lead = ceil_div(_AHEAD * PANEL // outputs.size, size) * size
+    ahead = k.variable(max(size, _AHEAD) if outputs.size == PANEL else lead + loads * CACHE_LINE)
     pace = minimum(ceil_div(size, loads * _passes(k, way, count)), CACHE_LINE)
 
-    def prefetch() -> None:
-        record.prefetch(ahead)
-        ahead.set(ahead + pace)
+    def prefetch(line: Index, lanes: Lanes) -> None:
+        if outputs.size == PANEL:
+            record.prefetch(ahead)
+            ahead.set(ahead + pace)
+        else:  # the same words of a later group, as the others are for other threads
+            record.prefetch(lead + 4 * (line * PANEL + lanes.start))
 
-    for row, height, width in k.tiles(count, way.accumulators(k), way.widest(k)):
-        for vectors in k.strips(PANEL, width):
-            strip = Strip(k, layout, record, vectors, prefetch)
+    for row, height, width in k.tiles(count, way.accumulators(k), min(way.widest(k), outputs.size // LANES)):
+        for vectors in k.strips(outputs.size, width):
+            strip = Strip(k, layout, record, [lanes + outputs.start for lanes in vectors], prefetch)
             sums = way.multiply(k, x.at(first + row).view(height, way.row_size), height, strip)
             scales = strip.field("scales") if layout.scale_dtype else []
             for column, lanes in enumerate(vectors):

@@ -10,7 +10,7 @@ from . import ffi, maths
 from .buffers import Buffer
 from .code import Kernel
 from .ffi import Cpu
-from .values import F32, INTS, Value, maximum, minimum, where
+from .values import F32, Value, maximum, where
 
 _WIDTH = 4  # vectors in flight, which hides the latency of each step
 
@@ -40,11 +40,6 @@ def _add(a: Value, b: Value) -> Value:
     return a + b
 
 
-def row_sum(k: Kernel, x: Buffer, out: Buffer, *, size: int) -> None:
-    for row in k.parallel(x.shape[0]):
-        out[row] = _reduce(k, x.at(row), size, 0.0, _add).lane(0)
-
-
 def all_finite(k: Kernel, x: Buffer, out: Buffer, *, size: int) -> None:
     """Zero times a value is NaN unless that is finite."""
     for row in k.parallel(x.shape[0]):
@@ -57,21 +52,3 @@ def logsumexp(k: Kernel, x: Buffer, out: Buffer, *, size: int) -> None:
         peak = _reduce(k, x.at(row), size, -math.inf, maximum)
         mass = _reduce(k, x.at(row), size, 0.0, _add, lambda vector: maths.exp(k, vector - peak))  # noqa: B023
         out[row] = k.call("logf", F32, mass.lane(0)) + peak.lane(0)
-
-
-def argmax(k: Kernel, x: Buffer, out: Buffer, *, size: int) -> None:
-    """The result is an index into the row, even if that holds only NaN."""
-    for row in k.parallel(x.shape[0]):
-        peak = _reduce(k, x.at(row), size, -math.inf, maximum)
-        first = k.variable(k.zeros(INTS) + (size - 1))
-        for lanes in k.vectors(size):
-            first.set(minimum(first, where(x[row, lanes].equals(peak), k.iota() + lanes.start, size)))
-        out[row] = maths.fold(first, minimum).lane(0)
-
-
-def cumsum(k: Kernel, x: Buffer, out: Buffer) -> None:
-    for row in k.parallel(x.shape[0]):
-        total = k.variable(0.0)
-        for column in k.range(x.shape[1]):
-            total.set(total + x[row, column])
-            out[row, column] = total

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 
 from ...cache import NO_SLOT, Batch, live_rows
 from .buffers import Buffer
-from .values import Value
+from .code import Code
+from .values import Value, maximum
 
 
 class Run(NamedTuple):
@@ -44,3 +45,33 @@ def runs_of(batch: Batch) -> tuple[jax.Array, jax.Array]:
     slot = jnp.asarray(batch.slots)[start]
     length = jnp.where(slot == NO_SLOT, 0, length)
     return jnp.stack([start, length, slot, source, copy], axis=1), jnp.stack([batch.decodes, count])
+
+
+def find_chains(k: Code, runs: Buffer, counts: Buffer, chains: Buffer) -> None:
+    """Cuts the runs into chains, which may run side by side as none writes a slot's state that another uses.
+
+    A prompt's blocks are in one chain, with any prompt that starts from its snapshot. `chains` gets their number, each
+    one's first run, and the end of the last.
+    """
+    count = k.variable(0)
+    end = k.variable(0)  # of the chain so far
+    for index in k.range(counts[1]):
+        with k.when(index >= end):
+            chains[1 + count] = index
+            count.set(count + 1)
+        end.set(maximum(end.get(), index + 1))
+        with k.when(index >= counts[0]):  # a decoding row has only its own slot
+            run = Run.read(runs, index)
+            for later in k.range(end.get(), counts[1]):
+                other = Run.read(runs, later)
+                with k.when(_writes_for(run, other) | _writes_for(other, run)):
+                    end.set(later + 1)
+    chains[0] = count
+    chains[1 + count] = counts[1]
+
+
+def _writes_for(run: Run, other: Run) -> Value:
+    def uses(slot: Value) -> Value:
+        return (slot.equals(other.slot) | slot.equals(other.source) | slot.equals(other.copy)) & ~slot.equals(NO_SLOT)
+
+    return uses(run.slot) | uses(run.copy)

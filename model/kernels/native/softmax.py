@@ -1,7 +1,7 @@
 """Causal attention of one run's queries in one KV head, with a running softmax.
 
-Each query takes the context a span at a time, and spans are counted from position 0. A key that it may not see adds
-exactly nothing, so its result doesn't depend on the queries that are computed beside it.
+Each query takes a segment of the context a span at a time, and spans are counted from position 0. A key that it may
+not see adds exactly nothing, so its result doesn't depend on the queries that are computed beside it.
 """
 
 import functools
@@ -17,7 +17,11 @@ from .values import LANES, Value, maximum, minimum, where
 
 _SPAN_TILES = 4
 _SPAN = _SPAN_TILES * TILE
-_LOWEST = -1e38  # finite, so that a span with nothing to see gives no NaN
+LOWEST = -1e38  # finite, so that a span with nothing to see gives no NaN
+
+
+def oldest_seen(k: Kernel, position: Value, window: int | None) -> Value:
+    return maximum(position - (window - 1), 0) if window else k.value(0)
 
 
 class Softmax:
@@ -31,7 +35,7 @@ class Softmax:
         self.first = first
         self.end = first + length
         self.window = window
-        self.oldest = maximum(first - (window - 1), 0) if window else k.value(0)  # that any of its queries sees
+        self.oldest = oldest_seen(k, first, window)
         self.group = group
         self.count = length * group
         most = pages.block_size * group
@@ -41,20 +45,27 @@ class Softmax:
         self.masses = k.scratch(most, LANES)  # the weights so far, not yet summed across lanes
         self.shrink = k.scratch(most)  # what the span's new peak makes of the earlier weights
 
-    def attend(self, queries: Buffer) -> None:
-        """queries: [count, dim], already scaled. Afterwards a query's result is its `sums` over its `mass`."""
+    def prefetch(self, start: Value) -> None:
+        """Each step of `attend` prefetches what the next one reads, and this starts them off."""
         k = self.k
-        for query in k.range(self.count):
-            self.peaks[query] = _LOWEST
-            self.masses[query, Lanes(0)] = 0
-            maths.fill(k, self.sums.at(query), self.pages.dim, 0)
-        # Each step below prefetches what the next one reads, and this starts them off.
-        first_span = self.oldest // _SPAN * _SPAN
+        first_span = maximum(self.oldest // _SPAN * _SPAN, start)
         for position in k.range(first_span, minimum(self.end, first_span + _SPAN), TILE):
             keys = self._keys(position)
             for at in k.range(0, keys.size, CACHE_LINE // keys.dtype.itemsize):
                 keys.prefetch(0, at)
-        for start in k.range(first_span, self.end, _SPAN):
+
+    def attend(self, queries: Buffer, begin: Value, end: Value) -> None:
+        """Over the keys between two positions. queries: [count, dim], already scaled.
+
+        Afterwards a query has its `sums` and its `mass`, both relative to its peak.
+        """
+        k = self.k
+        for query in k.range(self.count):
+            self.peaks[query] = LOWEST
+            self.masses[query, Lanes(0)] = 0
+            maths.fill(k, self.sums.at(query), self.pages.dim, 0)
+        for start in k.range(maximum(self.oldest // _SPAN * _SPAN, begin), minimum(self.end, end), _SPAN):
+            k.moves(minimum(self.end - start, _SPAN) * (2 * self.pages.dim * self.pages.pool.dtype.itemsize))
             self._score(queries, start)
             self._exponentiate(start)
             self._add_values(start)

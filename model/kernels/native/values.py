@@ -83,6 +83,7 @@ class Value:
     __mod__ = _operator("urem")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
+    __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
     __rshift__ = _operator("ashr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))

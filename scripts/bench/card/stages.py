@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from ....checkpoints.checkpoint import Checkpoint
 from ....engine.common.engine_options import EngineOptions
 from ....engine.core.opened import open_model
-from ....engine.device import cache_folder, hardware, tunings
+from ....engine.device import cache_folder, cores, tunings
 from ....model.backend import Loops
 from ....model.backends import card_checks, card_examples, cards, verdicts
 from ....model.backends.card_checks import Check, Site
@@ -355,5 +355,5 @@ def _at_fault(ending: Ending) -> bool:
 def _children_at_once(machine: dict[str, Any]) -> int:
     if machine["about"].get("compute_mode", "Default") != "Default":  # the card takes one process at a time
         return 1
-    most = card_checks.children_at_once(hardware.usable_cores())
+    most = card_checks.children_at_once(cores.usable_cores())
     return min(most, max(machine["memory"] // _CHILD_BYTES, 1)) if machine["memory"] else most

@@ -1,7 +1,7 @@
 """The limits of containers, Slurm and systemd."""
 
 import pytest
-from headrace.engine.device import cgroups, hardware
+from headrace.engine.device import cgroups, cores, hardware
 
 STAT = "anon 100\nfile 800\nshmem 50\n"
 STAT_1 = "rss 1\ntotal_rss 100\ntotal_cache 800\n"
@@ -70,8 +70,8 @@ def test_cpu_quotas(tmp_path, files, quotas):
 
 def test_the_least_limit_counts(monkeypatch):
     monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for quotas, cores in (([], 8), ([64], 8), ([6, 3], 3)):
+    for quotas, count in (([], 8), ([64], 8), ([6, 3], 3)):
         monkeypatch.setattr(cgroups, "core_quotas", quotas.copy)
-        assert hardware.usable_cores() == cores
+        assert cores.usable_cores() == count
     monkeypatch.setattr(cgroups, "memory_rooms", lambda: [5000, 1000])
     assert hardware.measure_memory(hardware.jax.devices("cpu")[:1], None) == hardware.Memory(1000, 800)

@@ -2,67 +2,14 @@
 
 import collections
 import dataclasses
-import functools
 
-import hypothesis.strategies as st
-import jax
 import numpy as np
 import parity
 import pytest
 import tiny
 from headrace.engine import OptionError, RequestError, SamplingParams
-from headrace.engine.device import hardware, sampler
-from headrace.engine.device.cuts import find_cut, top_tokens
-from hypothesis import given
-from oracle import Oracle
-
-
-def kept_by_sorting(scores, top_k, top_p, min_p):
-    probabilities = np.exp(scores.astype(float))
-    kept = probabilities >= min_p * probabilities.max()
-    if top_k:
-        kept &= scores >= np.sort(scores)[-top_k]
-    ranked = np.sort(probabilities[kept])[::-1]
-    inside = np.cumsum(ranked) - ranked < top_p * ranked.sum()
-    return kept & (probabilities >= ranked[inside].min()) if top_p < 1 else kept
-
-
-@functools.partial(jax.jit, static_argnums=5)
-def jitted_truncate(scores, *settings):
-    return find_cut(scores, lambda scores: scores, *settings).apply(scores)
-
-
-row_settings = st.tuples(
-    st.sampled_from([0, 1, 2, 63, 64, 65, 700, 4999]),
-    st.sampled_from([1e-9, 0.31, 0.9, 0.99, 1.0]),
-    st.sampled_from([0, 0, 0.011, 0.52, 1.0]),
-    st.sampled_from([0.1, 1, 5]),
-)
-
-
-@given(st.lists(row_settings, min_size=3, max_size=3), st.integers(0, 1000), st.booleans())
-def test_truncation_keeps_what_sorting_keeps(_hybrid, rows, seed, ties):
-    top_k, top_p, min_p, spread = map(np.array, zip(*rows, strict=True))
-    scores = (np.random.default_rng(seed).normal(size=(3, 5000)) * spread[:, None]).astype(np.float32)
-    scores = np.round(scores, 1) if ties else scores
-    scores[:, ::7] = -np.inf
-    scores -= scores.max(-1, keepdims=True)
-    got = np.isfinite(jitted_truncate(scores, np.ones(3, bool), top_k, top_p, min_p, _hybrid._engine.backend))
-    for i in range(3):
-        # A float32 sum may put the nucleus's edge on either side of a token that lies right on it.
-        wobble = 1e-5 if top_p[i] < 1 else 0
-        least, most = (kept_by_sorting(scores[i], top_k[i], top_p[i] * (1 + d), min_p[i]) for d in (-wobble, wobble))
-        assert (least & np.isfinite(scores[i]) <= got[i]).all()
-        assert (got[i] <= most).all()
-
-
-@pytest.mark.parametrize("vocab", [20, 1000, 248_320])
-def test_top_tokens(vocab):
-    scores = np.random.default_rng(0).permutation(2 * vocab).reshape(2, vocab).astype(np.float32)
-    scores[1].sort()  # all the best in one run
-    values, ids = top_tokens(scores, 20)
-    np.testing.assert_array_equal(ids, np.argsort(-scores)[:, :20])
-    np.testing.assert_array_equal(values, -np.sort(-scores)[:, :20])
+from headrace.engine.device import hardware
+from oracle import Oracle, kept_by_sorting
 
 
 @pytest.fixture
@@ -108,16 +55,6 @@ def test_noise_is_fresh_at_each_position(llm):
 def test_the_engines_seed_fixes_unseeded_requests(checkpoint):
     first, again, other = (tokens_of(tiny.engine(checkpoint("qwen3_5"), seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
-
-
-def test_the_noise_is_jaxs_own_at_any_ids():
-    """Seeded text from release 0.1.0 stays as it was."""
-    keys, positions = np.array([[1, 2**32 - 1], [0, 7]], np.uint32), np.array([3, 100_000], np.int32)
-    ids = np.random.default_rng(0).integers(0, 5000, (2, 3000), np.int32)
-    got = jax.jit(sampler._gumbel)(keys, positions, ids)
-    for row in range(2):
-        key = jax.random.fold_in(jax.random.wrap_key_data(keys[row], impl="threefry2x32"), positions[row])
-        np.testing.assert_array_equal(got[row], jax.random.gumbel(key, (5000,), mode="low")[ids[row]])
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 20, "top_p": 0.8}, {"min_p": 0.3}, {"top_p": 0.1}, {"top_k": 64}])

@@ -24,6 +24,8 @@ from headrace.model.backends.pallas import Pallas
 from headrace.model.cache import NO_SLOT, Batch, Blocks, RecurrentState, make_cache
 from headrace.model.config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
+from headrace.model.kernels.native import ffi
+from headrace.model.kernels.native.runs import find_chains
 from headrace.model.kernels.pallas import Card, tilings
 from headrace.model.kernels.pallas.tuning import ROW_CLASSES, Product, Tiling, TunedProduct, Tuning
 from headrace.model.kernels.xla import deltanet
@@ -76,15 +78,12 @@ def test_embedding(any_size, dtype):
     np.testing.assert_array_equal(got, np.pad(table[[69, 0, 64]].astype(float), ((0, 3), (0, 0))))
 
 
-@pytest.mark.parametrize("size", [5, 64, 1003])
+@pytest.mark.parametrize("size", [5, 64, 9003])
 def test_reductions(any_size, size):
     x = normal(4, size) * 5
     x[0, [2, -1]], x[1, ::2], x[2] = 50, -np.inf, -np.abs(x[2]) - 1  # a tie, banned tokens, and nothing above 0
     np.testing.assert_array_equal(any_size.argmax(x), x.argmax(1))
     np.testing.assert_allclose(any_size.logsumexp(x), np.logaddexp.reduce(x.astype(float), axis=1), rtol=1e-6)
-    masses = np.exp(x / 10)
-    np.testing.assert_allclose(any_size.sum(masses), masses.sum(1, float), rtol=1e-6)
-    np.testing.assert_allclose(any_size.cumsum(masses[:, :64]), masses[:, :64].cumsum(1, float), rtol=1e-6)
     x[3, -1] = np.nan
     assert any_size.all_finite(x).tolist() == [True, False, True, False]
     assert 0 <= any_size.argmax(np.full_like(x, np.nan))[0] < size
@@ -339,6 +338,37 @@ def test_a_decode_step_of_attention(backend, dim, pairs, qwen):
 
 def test_attention_of_odd_sizes_in_float32(any_size):
     check_attention(any_size, True, 21, 3, 70, 19, True, np.float32, 1e-6)
+
+
+@pytest.mark.parametrize("window", [None, 3000])
+def test_threads_that_share_a_long_context_give_the_bits_of_one(native, window):
+    """The first rows get a thread for each segment. For the last, no spare rows are left."""
+    a = AttentionConfig(2, 1, 16, (0.0,), window=window, kv_layer=0)
+    pool, table = normal(80, 64, 2, 1, 16), np.arange(80, dtype=np.int32)[None]
+    positions = np.int32([127, 128, 2047, 2048, *range(5080, 5120)])
+    batch = Batch(positions, positions, positions * 0, positions // 64, np.int32(len(positions)))
+    queries, x = normal(len(positions), 32) * 3, np.zeros((len(positions), 64), np.float32)
+    results = []
+    for threads in (1, 3):
+        backend = dataclasses.replace(native, cpu=dataclasses.replace(native.cpu, threads=threads))
+        p = Attention(None, None, None, None)
+        results.append(mix(backend.attention, p, pool, queries, x, with_layer(a), batch, table, backend)[1])
+    np.testing.assert_array_equal(*results)
+    for query, position, got in zip(queries, positions, results[0], strict=True):
+        seen = pool.reshape(-1, 2, 1, 16)[: position + 1][-(window or 5120) :]
+        assert relative_error(got, attend(query.reshape(2, 16).astype(float), seen).ravel()) < 1e-5
+
+
+def test_prompts_are_chained_only_where_they_share_a_slot(native):
+    def chained(k, runs, counts, chains):
+        for _ in k.parallel(1):
+            find_chains(k, runs, counts, chains)
+
+    decoding = [(8, -1, -1), (9, -1, -1)]  # each has a slot, a source and a copy
+    blocks = [(0, -1, 5), (0, 0, -1), (1, -1, -1), (2, 5, -1), (3, 6, -1), (4, 6, -1), (7, 10, -1), (10, -1, -1)]
+    runs = np.int32([(0, 1, *run) for run in decoding + blocks])
+    (chains,) = ffi.call(chained, native.cpu, [runs, np.int32([2, 10])], [np.zeros(12, np.int32)])
+    assert chains[: 2 + chains[0]].tolist() == [6, 0, 1, 2, 6, 7, 8, 10]
 
 
 def test_attention_with_mma(with_mma):

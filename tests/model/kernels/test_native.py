@@ -5,6 +5,7 @@ import logging
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +69,16 @@ def test_an_8_bit_head(native):
     np.testing.assert_allclose(product(x, matrix, native), x.astype(float) @ np.asarray(head).T, atol=1e-4)
 
 
+def test_an_8_bit_head_multiplies_whole_numbers(native):
+    """The first outputs and row have the largest terms that there can be, which must not overflow."""
+    backend = dataclasses.replace(native, int8_head=True, int8_activations=True)
+    x, head = normal(7, 256), weights(70, 256).at[0].set(1).at[1].set(-1)
+    x[0] = -5
+    matrix = backend.lay_out(head, NARROW, True)
+    read = product(np.eye(256, dtype="f"), matrix, dataclasses.replace(native, int8_head=True))
+    np.testing.assert_allclose(product(x, matrix, backend), in_8_bits(x, 32) @ read, atol=2e-4, rtol=1e-6)
+
+
 def test_pairs_round_the_activations_to_bfloat16(native):
     backend, x, weight = dataclasses.replace(native, bfloat16=True), normal(13, 256), weights(70, 256)
     seen = x.astype(jnp.bfloat16) if native.cpu.isa.has("avx512bf16") else x
@@ -94,8 +105,9 @@ def test_a_row_has_the_same_bits_among_any_rows_and_threads(native, settings):
     backend, x = dataclasses.replace(native, **settings), normal(110, 256)
     x[7] *= 1e-39  # every thread must treat denormals alike
     alone = dataclasses.replace(backend, cpu=dataclasses.replace(backend.cpu, threads=1))
+    crowd = dataclasses.replace(backend, cpu=dataclasses.replace(backend.cpu, threads=11))  # they share panels
     for matrix in laid_out(backend):
-        together = product(x, matrix, backend)
+        together = product(x, matrix, crowd)
         for count in (1, 13):
             np.testing.assert_array_equal(product(x[7 : 7 + count], matrix, alone), together[7 : 7 + count])
 
@@ -103,6 +115,46 @@ def test_a_row_has_the_same_bits_among_any_rows_and_threads(native, settings):
 @pytest.fixture
 def fastest():
     return Native(cpu=Cpu(isa.choose(), threads=2))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "features", "name"),
+    [
+        ("x86_64", "avx512f avx512bw avx512dq avx512vl avx512vnni avx512bf16 sse4a", "avx512_bf16"),  # Zen 4
+        ("x86_64", "avx512f avx512bw avx512dq avx512vl avx512vnni avx512bf16 avxvnni", "avx512_vnni"),  # a Xeon
+        ("x86_64", "avxvnni", "avx_vnni"),
+        ("x86_64", "sse4a", "avx2"),
+        ("aarch64", "neon lse dotprod i8mm", "neon_i8mm"),
+        ("aarch64", "neon lse dotprod", "neon_dotprod"),
+        ("aarch64", "neon lse", "neon"),
+    ],
+)
+def test_the_instruction_set_follows_the_processor(monkeypatch, architecture, features, name):
+    monkeypatch.setattr(isa, "host_architecture", lambda: architecture)
+    monkeypatch.setattr(isa, "host_features", lambda: {*features.split(), *isa._AVX2})
+    assert isa.fastest().name == name
+
+
+def test_every_turn_runs_once_among_many_threads_and_callers(fastest):
+    """There are more threads than cores, so helpers are late, asleep and displaced."""
+
+    def count_turns(k, counts):
+        for divisor in (1, 7, 100, 3):
+            for i in k.parallel(counts.shape[0] // divisor):
+                counts[i] += 1
+
+    def repeat(threads):
+        cpu = dataclasses.replace(fastest.cpu, threads=threads)
+        counts = jnp.zeros(500, jnp.int32)
+        step = jax.jit(lambda counts: ffi.call(count_turns, cpu, [], [], [counts])[0])
+        for _ in range(200):
+            counts = step(counts)
+        return counts
+
+    expected = 200 * sum(np.arange(500) < 500 // divisor for divisor in (1, 7, 100, 3))
+    with ThreadPoolExecutor() as pool:
+        for counts in pool.map(repeat, (2, 9, 16)):
+            np.testing.assert_array_equal(counts, expected)
 
 
 def test_the_layout_gives_back_what_it_was_given(fastest):
@@ -144,14 +196,16 @@ def test_the_bounds_check_sees_one_element_too_many(fastest):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [each for each in isa.instruction_sets() if not isa.can_run(each)], ids=str)
+@pytest.mark.parametrize(
+    "target", [each for each in isa.instruction_sets() if not isa.can_run(each)], ids=lambda each: each.name
+)
 def test_every_kernel_compiles_for_the_other_processors(target, monkeypatch):
     signatures = {}
     monkeypatch.setattr(ffi, "_register", lambda signature, *_: signatures.setdefault(signature, "unused"))
     monkeypatch.setattr(jax, "jit", lambda f, static_argnums=(): jax.make_jaxpr(f, static_argnums))
     for settings in ({}, ROUNDING):
         first_use.examples(Native(cpu=Cpu(target), **settings))
-    assert len({signature.kernel for signature in signatures}) == 18
+    assert len({signature.kernel for signature in signatures}) == 17
     machine = {"x86_64": 62, "aarch64": 183}[target.architecture]  # as ELF numbers them
     for module in (crew.build(target), *(ffi.build(signature, target) for signature in signatures)):
         assert compiler.machine_code(module, target)[18] == machine

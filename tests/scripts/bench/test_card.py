@@ -172,7 +172,7 @@ def test_a_run_that_ends_while_tuning_has_its_speeds(staged):
 
 @pytest.mark.parametrize("how", ["lost", "timed out"])
 def test_a_check_that_lacked_memory_or_time_is_tried_alone_and_on_resuming(staged, how, monkeypatch):
-    monkeypatch.setattr("headrace.engine.device.hardware.usable_cores", lambda: 8)
+    monkeypatch.setattr("headrace.engine.device.cores.usable_cores", lambda: 8)
     name = "attention: prompts"
     assert staged(answer=lambda _, job: Ending(how, problem="failed") if job.name == name else None) == 1
     assert [job.deadline for _, job in staged.jobs if job.name == name] == [card_checks.DEADLINE] * 2
