@@ -57,8 +57,8 @@ class _Part(NamedTuple):
 class Tensors:
     """Every name, shape and dtype is checked before any large tensor is read."""
 
-    def __init__(self, checkpoint: Checkpoint, draft_head: bool = False) -> None:
-        """With `draft_head`, the tensors under `mtp.` are needed too."""
+    def __init__(self, checkpoint: Checkpoint, draft_head: bool | None = False) -> None:
+        """With `draft_head`, the tensors under `mtp.` are needed too. With None they are, if there are any."""
         source = checkpoint.source
         scheme = checkpoint.scheme
         config = checkpoint.config
@@ -75,12 +75,14 @@ class Tensors:
         self._used = [entry for name, entry in entries.items() if not is_unused(name, config)]
         self._fp8 = self._take_fp8(entries, scheme) if scheme and scheme.layout in ("fp8", "int8") else {}
         self._spare = {name: entry for name, entry in entries.items() if is_spare(name)}
+        has_draft_head = any(name.startswith("mtp.") for name in entries)
+        self.draft_head = draft_head = has_draft_head if draft_head is None else draft_head
         self._entries = {
             name: entry
             for name, entry in entries.items()
             if not is_unused(name, config) or (draft_head and name.startswith("mtp."))
         }
-        if draft_head and not any(name.startswith("mtp.") for name in self._entries):
+        if draft_head and not has_draft_head:
             raise CheckpointError(
                 f"the method 'mtp' needs a draft head, and {self._folder} has no tensors under 'mtp.'; "
                 "use a release that keeps them, or the method 'ngram' or 'draft_model'"

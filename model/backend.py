@@ -177,6 +177,11 @@ class Backend(ABC):
     def head_rows(self) -> HeadRows: ...
 
     @property
+    def batch_invariant(self) -> bool:
+        """Whether a row has the same bits in any batch."""
+        return False
+
+    @property
     def slow_to_lower(self) -> bool:
         """Whether its lowered programs are worth keeping on disk."""
         return False

@@ -72,6 +72,19 @@ class Sequence:
             return min(self.unplanned, unmasked)
         return 0 if self.awaited else min(self.unplanned, 1)
 
+    @property
+    def masked(self) -> bool:
+        """Whether the host masks its next token. Then it can only have drafts that the host has seen."""
+        return self.masked_from is not None and self.masked_from <= len(self.tokens) + self.awaited
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as its masks leave no choice."""
+        return []
+
+    def guess(self, looked_up: int, most: int) -> int:
+        """Drafts for a masked sequence: up to `most`, of which only the first `looked_up` may be unforced."""
+        return 0
+
 
 class Row(NamedTuple):
     """One sequence's share of a call. It stays valid whatever happens to the sequence afterwards."""

@@ -19,10 +19,10 @@ _MOST_OVERTAKES = 8
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, draft_length: Callable[[list[Sequence]], int] | None = None) -> None:
-        """`draft_length` chooses one, below the block size, for a decode call of those sequences."""
+    def __init__(self, limits: Limits, draft_lengths: Callable[[list[Sequence]], list[int]] | None = None) -> None:
+        """`draft_lengths` chooses one, below the block size, for each sequence of a decode call."""
         self.limits = limits
-        self._draft_length = draft_length
+        self._draft_lengths = draft_lengths
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # an ordered set, oldest first
         self.running: dict[Sequence, None] = {}  # likewise
         self._start_empty()
@@ -60,12 +60,12 @@ class Scheduler:
                 decoding = []
         if not chunks and not decoding:
             return None
-        drafts = 0 if chunks else self._drafts(decoding)
-        most_tokens = 1 + drafts if chunks or drafts else self._decode_steps(decoding)
-        decodes = []
-        for sequence in decoding:
-            count = min(most_tokens, sequence.reach)
-            decodes.append(self._advance(sequence, count, new_tokens=count))
+        counts = [1] * len(decoding) if chunks else self._with_drafts(decoding)
+        drafts = max(counts, default=1) - 1
+        if not chunks and not drafts:
+            steps = self._decode_steps(decoding)
+            counts = [min(steps, sequence.reach) for sequence in decoding]
+        decodes = [self._advance(each, count, new_tokens=count) for each, count in zip(decoding, counts, strict=True)]
         self.calls_in_flight += 1
         return Plan(decodes, chunks, drafts)
 
@@ -267,17 +267,19 @@ class Scheduler:
         for sequence in decoding:
             if sequence.reach < sequence.unplanned:  # a mask holds it back, and it must not sit steps out
                 steps = min(steps, sequence.reach)
-        return steps if self._pages_suffice(decoding, steps) else 1
+        return steps if self._pages_suffice(decoding, [min(steps, each.reach) for each in decoding]) else 1
 
-    def _drafts(self, decoding: list[Sequence]) -> int:
-        room = max(sequence.reach for sequence in decoding) - 1
-        if not self._draft_length or not room or any(sequence.probed for sequence in decoding):
-            return 0
-        drafts = min(self._draft_length(decoding), room)
-        return drafts if drafts and self._pages_suffice(decoding, 1 + drafts) else 0
+    def _with_drafts(self, decoding: list[Sequence]) -> list[int]:
+        """Each one's positions in a call that checks drafts: all 1 if there is to be none."""
+        plain = [1] * len(decoding)
+        rooms = [sequence.unplanned if sequence.masked else sequence.reach for sequence in decoding]
+        if not self._draft_lengths or rooms == plain or any(sequence.probed for sequence in decoding):
+            return plain
+        counts = [min(1 + drafts, room) for drafts, room in zip(self._draft_lengths(decoding), rooms, strict=True)]
+        return counts if self._pages_suffice(decoding, counts) else plain
 
-    def _pages_suffice(self, decoding: list[Sequence], tokens: int) -> bool:
-        return self._pages_reach([(s, s.computed + min(tokens, s.reach)) for s in decoding])
+    def _pages_suffice(self, decoding: list[Sequence], counts: list[int]) -> bool:
+        return self._pages_reach([(s, s.computed + count) for s, count in zip(decoding, counts, strict=True)])
 
     def _pages_reach(self, ends: list[tuple[Sequence, int]]) -> bool:
         """Whether each sequence can have pages for so many positions."""

@@ -24,6 +24,8 @@ COMMANDS = {
     "bench latency": "Time prefill and decoding.",
     "bench throughput": "Time many requests at once.",
     "bench speculation": "Time real text with drafts and without.",
+    "bench structured": "Time JSON extractions with a schema and without.",
+    "bench scaling": "Simulate a CPU with more cores.",
     "bench lora": "Time decoding with adapters and without.",
     "bench kernels": "Time the hot operations alone.",
     "bench card": "Check, tune and measure a GPU.",

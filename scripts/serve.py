@@ -1,4 +1,4 @@
-"""Serves OpenAI's API. It listens once every program is compiled."""
+"""Serves OpenAI's API. It listens once no request can have to wait for a program."""
 
 import os
 
@@ -34,7 +34,7 @@ def run(values: flags.Values) -> int:
     with bind(options) as listener:
         llm = LLM(model, **for_live_traffic(engine_options).settings())
         engine_of(llm).opened.warn_of_plain_sampling(llm.get_default_sampling_params())
-        llm.warmup()
+        engine_of(llm).compile_essentials()
         server = Server(llm, options)
         server.run([listener])
     return ENGINE_FAILED if server.failed else 0

@@ -156,10 +156,18 @@ class EngineOptions(Options):
         default=None,
         description="Native products with rounded weights round their inputs to 8 bits. Unset: yes, unless in float32.",
     )
+    enable_drafts: bool | None = Field(
+        default=None,
+        description="Guess tokens with the model's draft head, or else by lookup. Unset: yes, with the CPU's kernels.",
+    )
     speculative_config: SpeculativeConfig | None = Field(
         default=None,
-        description='Check drafted tokens in each step: {"method": "ngram"}, {"method": "mtp"} or {"model": NAME}.',
+        description='Choose how to draft: {"method": "ngram"}, {"method": "mtp"} or {"model": NAME}.',
     )
+
+    def wants_drafts(self, batch_invariant: bool) -> bool:
+        """Unasked, drafts are used only where they change no bit of the output."""
+        return batch_invariant if self.enable_drafts is None else self.enable_drafts
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -245,4 +253,6 @@ class EngineOptions(Options):
                 raise ValueError(f"{name} applies to rounding weights; set quantization='int4' too")
         if self.lora_modules and self.enable_lora is False:
             raise ValueError("lora_modules needs enable_lora; leave that unset")
+        if self.speculative_config and self.enable_drafts is False:
+            raise ValueError("speculative_config needs enable_drafts; leave that unset")
         return self

@@ -22,7 +22,7 @@ from ...checkpoints.tensors import Tensors
 from ...model.base.errors import CheckpointError, OptionError, brief
 from ...model.weights.params import Params
 from ..common.interrupts import interruptible, uninterrupted
-from ..device import cache_folder, hardware
+from ..device import cache_folder, catalog, hardware
 from ..device.forks import refuse_in_forked_child
 from ..device.hardware import out_of_memory_explained
 from ..device.layout import Layout
@@ -54,7 +54,9 @@ class Engine:
             devices = Mesh.choose(options.tensor_parallel_size, mesh, mesh_axis)
             setup = plan(opened.checkpoint, options, devices, opened.draft_checkpoint, opened.sample)
             log.info("%s", setup)
-            speculator = Speculator(setup.layout, options.speculative_config) if options.speculative_config else None
+            speculator = None
+            if setup.speculative:
+                speculator = Speculator(setup.layout, setup.speculative, waits=options.speculative_config is not None)
             with out_of_memory_explained():
                 self.weights = Weights(setup)
                 self.runner = Runner(self.weights, setup.layout, opened.tokens_with_text(), speculator)
@@ -98,6 +100,10 @@ class Engine:
             yield
         finally:
             speculator.fixed = None
+
+    def compile_essentials(self) -> None:
+        """Every program that a request could have to wait for. Those of default drafts compile in the background."""
+        self.loop.compile(catalog.every_program(self.layout, drafts=self.opened.options.speculative_config is not None))
 
     def stop_compiling_ahead(self) -> None:
         """For a benchmark, whose times it would disturb."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import logging
 import random
@@ -49,7 +50,8 @@ class Loop:
         self._runner = runner
         self._speculator = speculator = runner.speculator
         self._limits = runner.layout.limits
-        self.scheduler = Scheduler(self._limits, speculator.draft_length if speculator else None)
+        draft_lengths = functools.partial(speculator.draft_lengths, runner.compiler) if speculator else None
+        self.scheduler = Scheduler(self._limits, draft_lengths)
         self._lock = threading.RLock()
         self.generated_tokens = 0
         self.compiles_ahead = runner.layout.backend.gpu  # on a CPU it would take the cores from the steps
@@ -166,7 +168,10 @@ class Loop:
             scored += _completion_of(row).scored(row, offset)
         pooled = any(_completion_of(row).readings.pooling for row in plan.chunks)
         masks: dict[int, np.ndarray] = {}
-        call = Call(plan, masks, scored, self._probe(plan.rows), pooled)
+        guesses = {
+            index: taken for index, row in enumerate(plan.decodes) if (taken := _completion_of(row).take_guesses(row))
+        }
+        call = Call(plan, masks, scored, self._probe(plan.rows), pooled, guesses)
         if missing := self._runner.missing(call, decodes_follow=not self.scheduler.waiting):
             self.compile(missing)
         in_use = self.scheduler.adapters_in_use if self._limits.adapters else ()

@@ -8,11 +8,12 @@ import numpy as np
 from ... import sched
 from ..common.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from ..device.programs.admit import Admission
-from ..device.programs.call import Scored
+from ..device.programs.call import Guess, Scored
 from ..device.sampler import NOT_FINITE, SampledTokens, SamplerSettings, logprobs_code, token_counts
 from ..text.detokenizer import Detokenizer
 from ..text.guide import Guide, Phase, as_bits
 from ..text.tokenizer import THINK_TAGS
+from .guesses import guesses
 from .opened import OpenedModel
 from .preparer import Prepared
 from .readings import Readings, logprob_entries
@@ -118,6 +119,7 @@ class Completion(sched.Sequence):
         self._logprobs: list[dict[int, Logprob]] = []
         self._total_logprob = 0.0
         self._sent = _Sent()
+        self._guesses: list[Guess] = []
         super().__init__(
             tokens=list(prepared.tokens),
             max_len=prepared.max_len,
@@ -204,11 +206,27 @@ class Completion(sched.Sequence):
         first_new_position = row.end - row.new_tokens + 1
         if self.finished or self.masked_from is None or first_new_position < self.masked_from:
             return None
-        mask = self._guide.banned()
-        if self._bad_words and (ending := self._bad_words.banned_after(self.tokens, self.prompt_len)):
+        return self._mask(self._guide, self.tokens)
+
+    def _mask(self, guide: Guide, tokens: list[int]) -> np.ndarray | None:
+        mask = guide.banned()
+        if self._bad_words and (ending := self._bad_words.banned_after(tokens, self.prompt_len)):
             bits = as_bits(ending, self._opened.vocab_size)
             return bits if mask is None else mask | bits
         return mask
+
+    def forced(self) -> list[int]:
+        return self._guide.forced()
+
+    def guess(self, looked_up: int, most: int) -> int:
+        self._guesses = guesses(self._guide, self.tokens, self._mask, looked_up, most)
+        return len(self._guesses)
+
+    def take_guesses(self, row: sched.Row) -> list[Guess]:
+        """Those that were made for this row, as far as it has room."""
+        taken = self._guesses[: row.count - 1]
+        self._guesses = []
+        return taken
 
     def _first_masked(self) -> int | None:
         if self._bad_words and self._bad_words.depend_on_the_output:

@@ -20,7 +20,7 @@ def admitting(layout: Layout) -> list[AnyProgram]:
     return [Admit(), Adapt()] if layout.limits.adapters else [Admit()]
 
 
-def every_program(layout: Layout) -> list[AnyProgram]:
+def every_program(layout: Layout, drafts: bool = True) -> list[AnyProgram]:
     prefills = map(Prefill, layout.token_buckets.sizes)
     decodes = map(Decode, layout.row_buckets.sizes)
     return [
@@ -29,7 +29,7 @@ def every_program(layout: Layout) -> list[AnyProgram]:
         ScorePrompt(),
         *prefills,
         *decodes,
-        *speculate.up_to(layout, layout.limits.slots),
+        *(speculate.up_to(layout, layout.limits.slots) if drafts else ()),
     ]
 
 

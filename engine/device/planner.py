@@ -1,6 +1,9 @@
 """Settles the context length, the number of sequences and the size of the cache, from the options and the memory."""
 
+import functools
 import logging
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -106,7 +109,7 @@ class Planner:
 
     def plan(self) -> Layout:
         """Warns where it gives less than the model or the options ask for."""
-        layout = self._plan()
+        layout = self._layout
         options = self._options
         own_context = self._config.default_context
         if layout.max_len < own_context and not options.max_model_len:
@@ -120,12 +123,23 @@ class Planner:
 
     def holds_context(self) -> bool:
         """Whether memory leaves the context whole."""
-        try:
-            return self._plan().max_len == self._context
-        except NotEnoughMemoryError:
-            return False
+        return self._holds()[0] == self._context
 
-    def _plan(self) -> Layout:
+    def holds_as_much_as(self, other: Callable[[], "Planner"]) -> bool:
+        """In context and in sequences. The other planner is made only if memory is short."""
+        own = self._holds()
+        if own == (self._context, self._wanted.limits.slots):
+            return True
+        return all(own) and all(map(operator.ge, own, other()._holds()))
+
+    def _holds(self) -> tuple[int, int]:
+        try:
+            return self._layout.max_len, self._layout.limits.slots
+        except NotEnoughMemoryError:
+            return 0, 0
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
         wanted = self._wanted.limits
         all_slots = wanted.slots
         if wanted.recurrent:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.tensors import Tensors
+from ...model.base.errors import CheckpointError
 from ...model.config import ModelConfig
 from ...model.weights.building import abstract_params
 from ...model.weights.coded import Coding
@@ -90,6 +91,21 @@ def rounding_for(options: EngineOptions, gpu: bool) -> Rounding:
     return "scaled" if options.quantization == "int4" else "nearest"
 
 
+def _open_tensors(checkpoint: Checkpoint, options: EngineOptions, gpu: bool) -> Tensors:
+    """With the draft head, if that may be used. Unless it was asked for, a fault in it only leaves it out."""
+    if options.speculative_config:
+        return Tensors(checkpoint, draft_head=options.speculative_config.method == "mtp")
+    native = not gpu and options.kernels in ("auto", "native")
+    if "deltanet" not in checkpoint.config.mixers or not options.wants_drafts(native):
+        return Tensors(checkpoint)
+    try:
+        return Tensors(checkpoint, draft_head=None)
+    except CheckpointError as error:
+        tensors = Tensors(checkpoint)
+        log.warning("The draft head is not used: %s", error)
+        return tensors
+
+
 def settle(
     checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, memory: Memory, split: bool, sample: Sample
 ) -> Loadable[Params]:
@@ -100,8 +116,7 @@ def settle(
     form = choose_format(config, options, gpu, memory, {}, tp_size)  # it refuses bad options before a download
     tensors = None
     if not options.random_weights:
-        speculative = options.speculative_config
-        tensors = Tensors(checkpoint, draft_head=speculative is not None and speculative.method == "mtp")
+        tensors = _open_tensors(checkpoint, options, gpu)
         config = tensors.config
         tensors.check_rounding(form)
         form = choose_format(config, options, gpu, memory, tensors.packings, tp_size)

@@ -16,7 +16,7 @@ from .loading import DraftLoadable, Loadable, load
 from .mesh import Mesh
 from .planner import Planner
 from .precision import Sample, settle
-from .speculation.methods import choose_drafter
+from .speculation.methods import choose_drafter, default_methods
 from .state import DraftWeights
 
 log = logging.getLogger("headrace")
@@ -53,9 +53,20 @@ def plan(
 ) -> Setup:
     memory = hardware.measure_memory(mesh.devices, options.gpu_memory_utilization)
     model = settle(checkpoint, options, mesh, memory, bool(mesh.grid), sample)
-    drafter, draft = choose_drafter(model, draft_checkpoint, options, mesh, memory, sample)
-    shapes = draft.shapes() if draft else None
-    layout = Planner(model.config, model.form, model.backend, options, memory, mesh, drafter, shapes).plan()
+
+    def planner_for(speculative: SpeculativeConfig | None) -> tuple[Planner, DraftLoadable | None]:
+        own = options.model_copy(update={"speculative_config": speculative})
+        drafter, draft = choose_drafter(model, draft_checkpoint, own, mesh, memory, sample)
+        shapes = draft.shapes() if draft else None
+        return Planner(model.config, model.form, model.backend, own, memory, mesh, drafter, shapes), draft
+
+    asked = options.speculative_config
+    for speculative in [asked] if asked else [*default_methods(model, options), None]:
+        planner, draft = planner_for(speculative)
+        # Drafts that nobody asked for must cost no context and no sequence.
+        if speculative is asked or planner.holds_as_much_as(lambda: planner_for(None)[0]):
+            break
+    layout = planner.plan()
     if layout.max_len == model.config.dual_chunk_from and not options.max_model_len:
         log.warning("dual_chunk_attention_config is not implemented, so the context ends where it would begin to act")
-    return Setup(model, draft, layout, options.speculative_config)
+    return Setup(model, draft, layout, speculative)

@@ -1,5 +1,6 @@
 """Follows one output through its thinking and its answer, and says which tokens may not come next."""
 
+import copy
 import enum
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -103,6 +104,18 @@ class Guide:
         if self._grammar is not None and (not self._started().consume_token(token) or self._started().is_error()):
             self.failure = f"the answer could not be kept to its structure: {error_of(self._started())}"
         return "answer"
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        if self._grammar is None or self.phase is not Phase.ANSWERING:
+            return []
+        return self._started().compute_ff_tokens()
+
+    def fork(self) -> "Guide":
+        """A copy that can go ahead, and leave this one where it is."""
+        other = copy.copy(self)
+        other._matcher = self._matcher and self._matcher.deep_copy()
+        return other
 
     def release(self) -> None:
         self._matcher = None

@@ -108,6 +108,10 @@ class Native(Backend):
     def head_rows(self) -> HeadRows:
         return HeadRows(sampled=8, scored=32)
 
+    @property
+    def batch_invariant(self) -> bool:
+        return True
+
     def embed(self, table: Panels, tokens: jax.Array) -> jax.Array:
         return products.embed(table, tokens, self.cpu)
 

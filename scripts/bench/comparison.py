@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import logging
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,14 +12,38 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from absl import flags as absl_flags
+
 from ...checkpoints.stores import shards
 from ...engine import OptionError
 from ...engine.core.opened import OpenedModel
+from ...model.base.errors import brief
 
 log = logging.getLogger("headrace")
 
 LLAMA_TYPES = "Q4_0", "Q4_1", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_M", "Q6_K", "Q8_0"
 _USUAL_TYPES = {"int4": "Q4_0", "int8": "Q8_0"}
+
+
+class CompareFlag(absl_flags.Flag[bool]):
+    """`--compare` runs the installed peers, and `--compare=PATH` a `llama-batched-bench`. It may be repeated."""
+
+    def __init__(self) -> None:
+        self.installed = False
+        self.programs: list[str] = []
+        text = "Run the installed peers on the same work. As --compare=PATH, run that llama-batched-bench."
+        super().__init__(absl_flags.BooleanParser(), None, "compare", False, text, boolean=True)
+
+    def parse(self, argument: str | bool | None) -> None:
+        try:
+            self.installed = self.parser.parse(str(argument)) or False
+        except ValueError:
+            if not (path := shutil.which(os.path.expanduser(str(argument)))):
+                raise absl_flags.IllegalFlagValueError(
+                    f"--compare={brief(argument, 200)} is not a program; give the path of a llama-batched-bench"
+                ) from None
+            self.programs.append(os.path.abspath(path))
+        super().parse(self.installed or bool(self.programs))
 
 
 def llama_files(opened: OpenedModel, types: Sequence[str] | None = None) -> dict[str, Any]:
@@ -46,16 +72,25 @@ def installed(names: Sequence[str]) -> list[str]:
 
 def run_peers(names: Sequence[str], job: dict[str, Any]) -> dict[str, Any]:
     """By package, what its function in `peers.py` returns."""
-    results = {}
-    for name in installed(names):
-        log.info("Running %s", name)
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "job.json")
-            path.write_text(json.dumps(job))
-            command = [sys.executable, "-m", f"{__package__}.peers", name, str(path)]
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-            if done.returncode:
-                log.warning("%s failed, and is left out: %s", name, "".join(done.stderr.strip().splitlines()[-1:]))
-            else:
-                results[name] = json.loads(path.read_text())
-    return results
+    results = {name: _run_peer(name, name, job) for name in installed(names)}
+    return {name: result for name, result in results.items() if result}
+
+
+def run_program(path: str, flags: Sequence[str], job: dict[str, Any]) -> dict[str, Any]:
+    """A `llama-batched-bench`. Its results are named after the nearest folder that isn't a `build` or a `bin`."""
+    label = next((part for part in reversed(Path(path).parent.parts) if part not in ("build", "bin")), path)
+    return _run_peer("batched_bench", path, job | {"program": path, "label": label, "flags": list(flags)})
+
+
+def _run_peer(function: str, name: str, job: dict[str, Any]) -> dict[str, Any]:
+    """Empty if it failed."""
+    log.info("Running %s", name)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "job.json")
+        path.write_text(json.dumps(job))
+        command = [sys.executable, "-m", f"{__package__}.peers", function, str(path)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if done.returncode:
+            log.warning("%s failed, and is left out: %s", name, "".join(done.stderr.strip().splitlines()[-1:]))
+            return {}
+        return json.loads(path.read_text())

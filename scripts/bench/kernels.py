@@ -46,6 +46,7 @@ def define(values: flags.Values) -> None:
     absl_flags.DEFINE_multi_integer(
         "rows", [1, 8, 16, 64, 256, 2048], "Of the projections. Repeat it for more.", 1, flag_values=values
     )
+    absl_flags.DEFINE_bool("compare", False, "Run the installed peers on the same work.", flag_values=values)
     work.define_inspection(values)
 
 

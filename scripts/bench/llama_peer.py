@@ -1,32 +1,19 @@
-"""llama.cpp as a peer on the CPU, through `llama-cpp-python`. It never imports JAX.
-
-A GGUF model runs as it is. Any other is converted for each run, and rounded by llama.cpp's own quantiser.
-"""
+"""llama.cpp as a peer on the CPU, through `llama-cpp-python`. It never imports JAX."""
 
 import ctypes
 import functools
-import json
-import re
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
-import ml_dtypes
 import numpy as np
-from safetensors import safe_open
 
 from .divergence import mean_kl
+from .llama_files import files
 
-_FAMILIES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "granite": gguf.MODEL_ARCH.GRANITE,
-    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
-}
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 
 
@@ -35,9 +22,9 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     llama_cpp.llama_log_set(_QUIET, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
     if "convert_into" in job:
-        return {"path": str(next(_files(job, Path(job["convert_into"])))[1])}
+        return {"path": str(next(files(job, Path(job["convert_into"]), _quantize))[1])}
     with tempfile.TemporaryDirectory() as folder:
-        return {f"llama.cpp {kind}".strip(): _measure(path, job) for kind, path in _files(job, Path(folder))}
+        return {f"llama.cpp {kind}".strip(): _measure(path, job) for kind, path in files(job, Path(folder), _quantize)}
 
 
 def _measure(path: Path, job: dict[str, Any]) -> dict[str, Any]:
@@ -55,101 +42,11 @@ def _measure(path: Path, job: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _files(job: dict[str, Any], folder: Path) -> Iterator[tuple[str, Path]]:
-    if job["gguf"]:
-        yield "", Path(job["gguf"])
-        return
-    dense = _convert(job, folder)
-    for kind in job["llama_types"]:
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        packed = folder / "packed.gguf"
-        if llama_cpp.llama_model_quantize(bytes(dense), bytes(packed), ctypes.byref(options)):
-            raise RuntimeError(f"llama.cpp could not make {kind} of the model")
-        yield kind, packed
-        packed.unlink()
-    if not job["llama_types"]:
-        yield "F32" if job["dtype"] == "float32" else "BF16", dense
-
-
-def _convert(job: dict[str, Any], folder: Path) -> Path:
-    """BF16, or F32 for dtype float32."""
-    config = {} if job["random_weights"] else json.loads(Path(job["folder"], "config.json").read_text())
-    family = config.get("model_type")
-    if family not in _FAMILIES or not job["shards"] or config.get("quantization_config"):
-        raise ValueError(f"this peer runs only 16- or 32-bit safetensors weights of {', '.join(_FAMILIES)}")
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if job["reference"] and scaling.get("rope_type", scaling.get("type", "default")) != "default":
-        raise ValueError("this peer's converter leaves out RoPE's scaling; give a GGUF file, or --text_tokens=0")
-    dense = folder / "dense.gguf"
-    writer = gguf.GGUFWriter(dense, family, use_temp_file=True)
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
-    writer.add_key_length(head_dim)
-    writer.add_value_length(head_dim)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    rope = config.get("rope_parameters") or config
-    writer.add_rope_freq_base(rope.get("rope_theta", 10_000))
-    writer.add_vocab_size(config["vocab_size"])
-    if "convert_into" in job:
-        _add_tokenizer(writer, Path(job["folder"]), config["vocab_size"])
-    else:
-        writer.add_tokenizer_model("none")
-    if family != "llama":
-        writer.add_embedding_scale(config.get("embedding_multiplier", 1))
-        writer.add_attention_scale(config.get("attention_multiplier", 1))
-        writer.add_residual_scale(config.get("residual_multiplier", 1))
-        writer.add_logit_scale(config.get("logits_scaling", 1))
-    if family == "granitemoe":
-        writer.add_expert_count(config["num_local_experts"])
-        writer.add_expert_used_count(config["num_experts_per_tok"])
-    for name, tensor in _tensors(
-        job["shards"], gguf.get_tensor_name_map(_FAMILIES[family], config["num_hidden_layers"])
-    ):
-        if re.search(r"\.attn_[qk]\.", name):  # llama.cpp rotates neighbours, and the checkpoint two halves of a head
-            tensor = tensor.reshape(-1, 2, head_dim // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
-        if tensor.ndim == 1 or job["dtype"] == "float32" or "ffn_gate_inp" in name:  # a router must be float32
-            writer.add_tensor(name, tensor.astype(np.float32))
-        else:
-            bits = tensor.astype(ml_dtypes.bfloat16).view(np.uint8)
-            writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return dense
-
-
-def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    """A byte-level BPE with its chat template, as loading those is part of a start."""
-    spec = json.loads((folder / "tokenizer.json").read_text())
-    added = {token["id"]: token["content"] for token in spec["added_tokens"]}
-    pieces = {index: piece for piece, index in spec["model"]["vocab"].items()} | added
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([pieces.get(index, f"[PAD{index}]") for index in range(size)])
-    writer.add_token_types([gguf.TokenType.CONTROL if i in added else gguf.TokenType.NORMAL for i in range(size)])
-    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"]])
-    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
-
-
-def _tensors(shards: list[str], names: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """By GGUF's names."""
-    for shard in shards:
-        with safe_open(shard, "numpy") as tensors:
-            for stored in tensors.keys():  # noqa: SIM118 (it is no mapping)
-                tensor = tensors.get_tensor(stored)
-                if fused := re.fullmatch(r"model\.layers\.(\d+)\.block_sparse_moe\.input_linear\.weight", stored):
-                    for half, values in zip(("gate", "up"), np.split(tensor, 2, axis=1), strict=True):
-                        yield f"blk.{fused[1]}.ffn_{half}_exps.weight", values
-                elif name := names.get_name(stored, try_suffixes=(".weight", ".bias")):
-                    yield name, tensor
+def _quantize(dense: Path, packed: Path, kind: str) -> None:
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(dense), bytes(packed), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp could not make {kind} of the model")
 
 
 def logits(model: Any, threads: int, tokens: list[int]) -> np.ndarray:

@@ -53,7 +53,7 @@ def run(values: flags.Values) -> int:
             str(i): _write_adapter(Path(folder, str(i)), bench.config, values.rank, i) for i in range(values.adapters)
         }
         lora = {"lora_modules": modules, "max_loras": values.adapters, "max_lora_rank": values.rank}
-        adapted = LLM(bench.model, **flags.engine_options(values) | lora)
+        adapted = LLM(bench.model, **work.plain(flags.engine_options(values)) | lora)
     names = [str(row % values.adapters) for row in range(rows)]
     params = work.greedy(values.output_len)
 

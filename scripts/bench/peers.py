@@ -97,6 +97,12 @@ def llama_cpp(job: PeerRun) -> Results:
     return llama_peer.run(job)
 
 
+def batched_bench(job: PeerRun) -> Results:
+    from . import batched_peer
+
+    return batched_peer.run(job)
+
+
 def torch(job: PeerRun) -> dict[str, list[float]]:
     """Seconds for all the projections, for each number of rows: dense (cuBLAS on a GPU), and on a GPU int4."""
     import torch
@@ -138,6 +144,6 @@ def torch(job: PeerRun) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    peer = {"transformers": transformers, "vllm": vllm, "llama_cpp": llama_cpp, "torch": torch}[sys.argv[1]]
+    peer = {each.__name__: each for each in (transformers, vllm, llama_cpp, batched_bench, torch)}[sys.argv[1]]
     path = Path(sys.argv[2])
     path.write_text(json.dumps(peer(json.loads(path.read_text()))))

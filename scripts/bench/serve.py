@@ -14,7 +14,7 @@ from ...engine.common.extras import require
 from ...engine.llm import engine_of
 from ...engine.serve.options import for_live_traffic
 from .. import flags
-from . import in_process, report, traffic
+from . import in_process, report, traffic, work
 from .traffic import Load, Visit
 
 log = logging.getLogger("headrace")
@@ -56,7 +56,7 @@ def run(values: flags.Values) -> int:
     else:
         if values.api_key or values.vocab_size:
             raise OptionError("--api_key and --vocab_size go with --url")
-        llm = LLM(flags.model_name(values), **for_live_traffic(EngineOptions(**engine)).settings())
+        llm = LLM(flags.model_name(values), **for_live_traffic(EngineOptions(**work.plain(engine))).settings())
         visits = load.visits(engine_of(llm).config.vocab_size, rate, seed)
         in_process.warm_up(llm)
         inside = in_process.play(llm, visits)

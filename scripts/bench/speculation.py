@@ -39,7 +39,11 @@ def run(values: flags.Values) -> int:
     model = flags.model_name(values)
     params = SamplingParams(temperature=values.temperature or 0, max_tokens=values.output_len, seed=values.seed or 0)
     batches = _batches(values)
-    llm = LLM(model, **options)
+    llm = LLM(model, **{"enable_drafts": True} | options)
+    if engine_of(llm).runner.speculator is None:
+        raise OptionError(
+            "this model has no room or use for drafts; lower --max_model_len, or set --speculative_config"
+        )
     engine_of(llm).stop_compiling_ahead()
     if values.acceptance is None:
         figures = _compare(llm, batches, params)
@@ -59,17 +63,17 @@ def run(values: flags.Values) -> int:
 
 
 def _check(values: flags.Values, options: EngineOptions) -> None:
-    if options.speculative_config is None:
-        raise OptionError(
-            """there is nothing to compare; add, for example, --speculative_config='{"method": "ngram"}'"""
-        )
+    if options.enable_drafts is False:
+        raise OptionError("there is nothing to compare; leave out --noenable_drafts")
     if values.work and values.prompt:
         raise OptionError("--prompt takes the place of --work; give one of them")
     if values.acceptance is None:
         if options.random_weights:
             raise OptionError("random weights say nothing about acceptance; state one, as in --acceptance=0.7")
-    elif options.speculative_config.method == "ngram":
-        raise OptionError("--acceptance needs a drafter that always drafts, and ngram doesn't; leave it out")
+    elif options.speculative_config is None or options.speculative_config.method == "ngram":
+        raise OptionError(
+            "--acceptance needs a drafter that always drafts; name mtp or a model in --speculative_config"
+        )
     elif values.batch_size > 1 or values.work or values.prompt:
         raise OptionError(
             "--acceptance times one request of random tokens; leave out --batch_size, --work and --prompt"

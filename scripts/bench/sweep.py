@@ -18,7 +18,7 @@ from ...engine.device import hardware
 from ...engine.llm import engine_of
 from ...engine.serve.options import for_live_traffic
 from .. import flags
-from . import in_process, plot, report, traffic
+from . import in_process, plot, report, traffic, work
 from .plot import Panel
 from .serve import STANDARD
 from .traffic import Load
@@ -38,7 +38,7 @@ class Rig:
     @contextlib.contextmanager
     def engine(self, **changes: Any) -> Iterator[LLM]:
         options = self.options.clone(**{"max_model_len": self.options.max_model_len or self.load.longest} | changes)
-        with LLM(self.model, **for_live_traffic(options).settings()) as llm:
+        with LLM(self.model, **work.plain(for_live_traffic(options).settings())) as llm:
             in_process.warm_up(llm)
             yield llm
 

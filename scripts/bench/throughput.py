@@ -1,8 +1,10 @@
 """Times many requests that are sent at once."""
 
+import functools
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from absl import flags as absl_flags
@@ -18,7 +20,10 @@ def define(values: flags.Values) -> None:
     work.define_count(values, "input_len", 256, "Tokens of its own in each prompt.")
     work.define_count(values, "prefix_len", 0, "Tokens before those that all prompts share.", least=0)
     absl_flags.DEFINE_bool(
-        "sampling", False, "Also run with temperature, top-k, top-p and a penalty.", flag_values=values
+        "sampling",
+        False,
+        "Also run with top-k, top-p and a penalty, and on a CPU with top-p alone and with no cut.",
+        flag_values=values,
     )
     absl_flags.DEFINE_bool("file_job", False, "Also run the prompts as a batch job on files.", flag_values=values)
     absl_flags.DEFINE_bool("uncached", False, "Also run with no prefix shared.", flag_values=values)
@@ -49,15 +54,23 @@ def run(values: flags.Values) -> int:
             run_batch(bench.llm, source, output, params)
             return bench.now() - start
 
-    def sampled(seed: int) -> float:
-        return bench.generate(prompts(seed), params.clone(**work.SAMPLING))[1]
+    def sampled(seed: int, **settings: float) -> float:
+        return bench.generate(prompts(seed), params.clone(**settings))[1]
 
     def uncached(seed: int) -> float:
         salted = [{"prompt_token_ids": ids, "cache_salt": os.urandom(8).hex()} for ids in prompts(seed)]
         return bench.generate(salted, params)[1]
 
-    offered = {"sampled": values.sampling, "file job": values.file_job, "uncached": values.uncached}
-    variants = {name: run for (name, on), run in zip(offered.items(), (sampled, file_job, uncached), strict=True) if on}
+    variants: dict[str, Callable[[int], float]] = {}
+    if values.sampling:
+        variants["sampled"] = functools.partial(sampled, **work.SAMPLING)
+    if values.sampling and not bench.engine.backend.gpu:
+        variants["temperature 1"] = functools.partial(sampled, temperature=1)
+        variants["top-p"] = functools.partial(sampled, temperature=1, top_p=0.95)
+    if values.file_job:
+        variants["file job"] = file_job
+    if values.uncached:
+        variants["uncached"] = uncached
 
     def turn(seed: int) -> tuple[float, ...]:
         """The variants take turns, in an order that rotates, so that a machine's drift touches them alike."""

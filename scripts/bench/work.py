@@ -5,7 +5,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from absl import flags as absl_flags
@@ -24,7 +24,7 @@ from .floors import Floors
 
 log = logging.getLogger("headrace")
 
-_COMPARING = "llama_type", "text", "text_tokens", "original"
+_COMPARING = "llama_type", "text", "text_tokens", "original", "peer_flags"
 _FILE_OPTIONS = {"revision", "tokenizer", "tokenizer_revision", "download_dir", "hf_overrides"}
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5}  # Qwen3.5's recommendation
 
@@ -34,7 +34,6 @@ def define_count(values: flags.Values, name: str, default: int | None, text: str
 
 
 def define_inspection(values: flags.Values) -> None:
-    absl_flags.DEFINE_bool("compare", False, "Run the installed peers on the same work.", flag_values=values)
     absl_flags.DEFINE_bool("profile", False, "List time by kernel, from one more run.", flag_values=values)
     report.define(values)
 
@@ -43,6 +42,9 @@ def define(values: flags.Values) -> None:
     define_count(values, "output_len", 128, "Tokens in each reply.")
     define_count(values, "repeats", 3, "Timed runs after the first, of which the median counts.")
     define_inspection(values)
+    absl_flags.DEFINE_flag(comparison.CompareFlag(), values)
+    text = "More flags for the program in --compare=PATH, such as -rtr."
+    absl_flags.DEFINE_spaceseplist("peer_flags", [], text, flag_values=values)
     text = "The type of file for llama.cpp. Unset: the nearest to ours."
     absl_flags.DEFINE_multi_enum("llama_type", None, list(comparison.LLAMA_TYPES), text, flag_values=values)
     text = "A file on which --compare measures each engine's KL from the original. Unset: a short one, built in."
@@ -57,6 +59,11 @@ def random_prompts(vocab: int, count: int, length: int, seed: int, shared: int =
     rng = np.random.default_rng(seed)
     prefix = rng.integers(0, vocab, shared).tolist()
     return [prefix + own for own in rng.integers(0, vocab, (count, length)).tolist()]
+
+
+def plain(options: dict[str, Any]) -> dict[str, Any]:
+    """With no drafts unless they are asked for. Replies to random prompts repeat themselves, which flatters drafts."""
+    return options if options.get("speculative_config") else {"enable_drafts": False} | options
 
 
 def greedy(output_len: int) -> SamplingParams:
@@ -84,7 +91,7 @@ class Bench:
         """`loads` has the number and length of the prompts, for each piece of work that the peers are to run."""
         self.values = values
         self.model = flags.model_name(values)
-        options = flags.engine_options(values)
+        options = plain(flags.engine_options(values))
         opened = open_model(self.model, EngineOptions(**options))
         self.config = opened.checkpoint.config
         longest = max(length for _, length in loads) + shared + values.output_len
@@ -130,7 +137,12 @@ class Bench:
                 [random_prompts(self.config.vocab_size, *load, seed, shared) for seed in seeds] for load in loads
             ],
         }
-        names = comparison.installed(["llama_cpp"] if job["gguf"] else ["transformers", "vllm", "llama_cpp"])
+        compare = cast(comparison.CompareFlag, values["compare"])
+        if values.peer_flags and not compare.programs:
+            raise OptionError("--peer_flags applies to a program; add --compare=PATH")
+        names = []
+        if compare.installed:
+            names = comparison.installed(["llama_cpp"] if job["gguf"] else ["transformers", "vllm", "llama_cpp"])
         if values.random_weights or (opened.options.tensor_parallel_size or 1) > 1:
             log.info("KL is not measured on random weights, or on several devices")
         elif values.text_tokens and opened.checkpoint.scheme and not values.original:
@@ -142,7 +154,9 @@ class Bench:
             quality.write_reference(values.original or self.model, files, ids, self._reference)
             self._text = ids.tolist()
             job |= {"reference": str(self._reference), "text": self._text}
-        return {name: result for each in comparison.run_peers(names, job).values() for name, result in each.items()}
+        results = list(comparison.run_peers(names, job).values()) if names else []
+        results += [comparison.run_program(path, values.peer_flags, job) for path in compare.programs]
+        return {name: result for each in results for name, result in each.items()}
 
     def _size_and_quality(self) -> list[report.Figure]:
         """Beside the peers'."""

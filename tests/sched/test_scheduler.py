@@ -20,7 +20,10 @@ class World:
     def __init__(self, limits, drafts_rng=None):
         """With `drafts_rng`, calls draft at random, and a random number of their drafts is accepted."""
         self.rng, self.table, self.positions = drafts_rng, {}, {}  # the device's page table and true positions
-        self.limits, self.scheduler = limits, Scheduler(limits, drafts_rng and (lambda _: drafts_rng.randrange(BLOCK)))
+        self.limits, self.scheduler = (
+            limits,
+            Scheduler(limits, drafts_rng and (lambda rows: [drafts_rng.randrange(BLOCK) for _ in rows])),
+        )
         self.in_flight = collections.deque()
         self.cells, self.states = {}, {}  # what the device's pages and slots hold
         self.window_table, self.window_cells = {}, {}

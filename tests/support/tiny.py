@@ -302,7 +302,8 @@ def engine(folder, **options):
     """Engines share their limits where they can, and so their compiled programs."""
     from headrace.engine import LLM
 
-    return LLM(folder, **OPTIONS | options)
+    plain = {} if "speculative_config" in options else {"enable_drafts": False}  # else they compile in the background
+    return LLM(folder, **OPTIONS | plain | options)
 
 
 def prompts(*lengths, seed=0, vocab=256):

@@ -21,6 +21,13 @@ class Scored(NamedTuple, Generic[Field]):
     temperature: Field  # the bits of a float32
 
 
+class Guess(NamedTuple):
+    """A draft that the host has made."""
+
+    token: int
+    mask: np.ndarray | None  # for the token after it
+
+
 class Call(NamedTuple):
     """A plan, and what its requests add to it. With no arguments it runs nothing."""
 
@@ -29,6 +36,7 @@ class Call(NamedTuple):
     scored: Sequence[Scored[int]] = ()
     probe: Probe | None = None
     pooled: bool = False  # a row wants its final states
+    guesses: Mapping[int, Sequence[Guess]] = {}  # of those among the rows whose drafts are the host's
 
 
 class Outcome(NamedTuple):

@@ -39,6 +39,10 @@ class Drafter(Follower, ABC):
     def draft(self, models: Models, state: State, wanted: Wanted, most: int) -> tuple[State, jax.Array]:
         """Writes drafts into `state.tokens`, after each row's last token. Returns how many each has."""
 
+    def promises(self, tokens: list[int]) -> bool:
+        """Whether its drafts after these are likely to be accepted."""
+        return True
+
     def programs(self, layout: Layout) -> list[AnyProgram]:
         """Any that it needs beside the one that checks drafts."""
         return []

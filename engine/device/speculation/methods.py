@@ -24,7 +24,16 @@ _OWN_OPTIONS = (
     "int8_head",
     "int8_activations",
     "speculative_config",
+    "enable_drafts",
 )
+
+
+def default_methods(model: Loadable[Params], options: EngineOptions) -> list[SpeculativeConfig]:
+    """For an engine with no `speculative_config`, best first."""
+    if model.config.headless or not options.wants_drafts(model.backend.batch_invariant):
+        return []
+    lookup = SpeculativeConfig(method="ngram")
+    return [SpeculativeConfig(method="mtp"), lookup] if model.tensors and model.tensors.draft_head else [lookup]
 
 
 def choose_drafter(

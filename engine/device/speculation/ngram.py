@@ -4,18 +4,37 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ....model.cache import NO_SLOT, read
 from ..state import Models, State
 from .drafter import Drafter, Wanted, only
 
 SEARCHED = 16_384  # the latest tokens that are searched, so that a step's time doesn't follow the context limit
+_LONGEST_ON_HOST = 8
+_COPYING = 6  # a reply that repeats so many tokens is likely to go on repeating
+
+
+def look_up(tokens: list[int], shortest: int) -> int | None:
+    """On the host: the token after the earliest of the longest matches, if one is that long."""
+    ids = np.array(tokens[-SEARCHED:])
+    ends = np.arange(len(ids) - 1)
+    for back in range(_LONGEST_ON_HOST):
+        longer = ends[ends >= back]
+        longer = longer[ids[longer - back] == ids[-1 - back]] if len(longer) else longer
+        if not len(longer):
+            return int(ids[ends[0] + 1]) if back >= shortest else None
+        ends = longer
+    return int(ids[ends[0] + 1])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ngram(Drafter):
     shortest: int
     longest: int
+
+    def promises(self, tokens: list[int]) -> bool:
+        return look_up(tokens, _COPYING) is not None
 
     @jax.named_scope("ngram")
     def draft(self, models: Models, state: State, wanted: Wanted, most: int) -> tuple[State, jax.Array]:

@@ -19,7 +19,7 @@ from ..layout import Layout
 from ..programs.call import Call, Field
 from ..programs.decode import DecodeFields, pack_rows, with_planned_pages
 from ..programs.program import AnyProgram, Program, banned_tokens, columns, sent
-from ..sampler import SampledTokens, SamplerState
+from ..sampler import NO_TOKEN, SampledTokens, SamplerState
 from ..state import Models, State, Stepped
 from .drafter import Wanted, batch_of_runs, drafter_of, only
 
@@ -29,7 +29,7 @@ Checked = tuple[SampledTokens, jax.Array]  # samples [drafts + 1, rows], and how
 
 
 class DraftFields(NamedTuple, Generic[Field]):
-    """As in `Wanted`. They follow a decode call's fields."""
+    """As in `Wanted`. They follow a decode call's fields. After them come the host's own drafts, or NO_TOKEN."""
 
     counts: Field
     caught_up: Field
@@ -37,7 +37,7 @@ class DraftFields(NamedTuple, Generic[Field]):
 
 class SpeculateInputs(NamedTuple):
     fields: jax.Array
-    banned: jax.Array
+    banned: jax.Array  # for each position in turn, its rows
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,17 @@ class Speculate(Program[SpeculateInputs, Checked]):
     drafts: int  # the most for a row
 
     def pack(self, layout: Layout, call: Call, rows: list[DraftFields[int]]) -> SpeculateInputs:
-        fields = np.concatenate([pack_rows(call.plan.decodes, self.size), columns(DraftFields, rows, self.size)])
-        return SpeculateInputs(sent(fields), banned_tokens(layout, call.masks, self.size))
+        given = np.full((self.drafts, self.size), NO_TOKEN, np.int32)
+        masks = dict(call.masks)
+        for row, guesses in call.guesses.items():
+            for index, guess in enumerate(guesses):
+                given[index, row] = guess.token
+                if guess.mask is not None:
+                    masks[(index + 1) * self.size + row] = guess.mask
+        fields = pack_rows(call.plan.decodes, self.size), columns(DraftFields, rows, self.size), given
+        return SpeculateInputs(
+            sent(np.concatenate(fields)), banned_tokens(layout, masks, (self.drafts + 1) * self.size)
+        )
 
     def example(self, layout: Layout) -> SpeculateInputs:
         return self.pack(layout, Call(), [])
@@ -56,12 +65,16 @@ class Speculate(Program[SpeculateInputs, Checked]):
         drafter = drafter_of(models)
         split = len(DecodeFields._fields)
         fields = DecodeFields(*inputs.fields[:split])
-        asked = DraftFields(*inputs.fields[split:])
+        asked = DraftFields(*inputs.fields[split : -self.drafts])
+        given = inputs.fields[-self.drafts :].T
         slots = state.sampler.live(fields.slot)
         positions = state.sampler.position[fields.slot]
         state = with_planned_pages(state, fields).with_tokens(slots, positions, state.sampler.last_token[slots])
         wanted = Wanted(only(asked.counts > 0, slots), positions, jnp.maximum(asked.counts, 0), asked.caught_up)
         state, drafts = drafter.draft(models, state, wanted, self.drafts)
+        ahead = positions[:, None] + 1 + jnp.arange(self.drafts)
+        state = state.with_tokens(only(given != NO_TOKEN, slots[:, None]), ahead, given)
+        drafts += (given != NO_TOKEN).sum(1)
 
         batch = batch_of_runs(state, slots, positions, 1 + drafts, self.drafts + 1)
         runs = batch.decoding(self.size)
@@ -82,12 +95,13 @@ def _sample_in_order(
     """A position at a time, as far as each row's drafts hold. So stops, penalties and logprobs need no undoing."""
     runs = batch.runs
     assert runs is not None
+    banned = banned.reshape(runs.width, len(runs.slots), -1)
     Carry = tuple[SamplerState, jax.Array, SampledTokens]
 
     def turn(i: jax.Array, carry: Carry) -> Carry:
         state, slots, results = carry
         rows = runs.starts + i
-        state, sampled = sampler.sample(state, logits[rows], slots, batch.positions[rows] + 1, banned, backend)
+        state, sampled = sampler.sample(state, logits[rows], slots, batch.positions[rows] + 1, banned[i], backend)
         goes_on = (i + 1 < runs.lengths) & (sampled.token == batch.tokens[rows + 1])
         results = jax.tree.map(lambda old, new: old.at[i].set(new), results, sampled)
         return state, only(goes_on, state.live(slots)), results

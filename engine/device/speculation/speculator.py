@@ -3,11 +3,12 @@
 from ....model.base.errors import OptionError
 from ....sched import Buckets, Plan, Sequence
 from ...common.speculative_config import MAX_DRAFTS, SpeculativeConfig
+from ..compiler import Compiler
 from ..layout import Layout
 from ..programs.call import Call, Outcome
 from ..programs.program import Launcher
 from .drafter import drafter_of
-from .speculate import DraftFields, Speculate
+from .speculate import DraftFields, Speculate, of_bucket
 from .tuner import Tuner
 
 _USUAL_CEILING = 7  # with the token before them, the 8 rows that a GPU's smallest product has anyway
@@ -40,7 +41,9 @@ def most_drafts(config: SpeculativeConfig, slots: int, token_budget: int) -> dic
 
 
 class Speculator:
-    def __init__(self, layout: Layout, config: SpeculativeConfig) -> None:
+    def __init__(self, layout: Layout, config: SpeculativeConfig, waits: bool) -> None:
+        """Unless it `waits` for its programs to compile, it drafts only once the background has done that."""
+        self._waits = waits
         self._layout = layout
         self._config = config
         self._drafter = drafter_of(layout.models)
@@ -60,16 +63,29 @@ class Speculator:
         if self._backlog:
             self._backlog.note(plan)
 
-    def draft_length(self, decoding: list[Sequence]) -> int:
-        rows = len(decoding)
-        most = self._layout.most_drafts[self._layout.row_buckets.fit(rows)]
-        pinned = _pinned(self._config, rows) if self.fixed is None else self.fixed
+    def draft_lengths(self, compiler: Compiler, decoding: list[Sequence]) -> list[int]:
+        bucket = self._layout.row_buckets.fit(len(decoding))
+        most = self._layout.most_drafts[bucket]
+        pinned = _pinned(self._config, len(decoding)) if self.fixed is None else self.fixed
         if pinned is not None:
-            return min(pinned, most)
-        return self._tuner.choose(rows, most, self._backlog.tokens(decoding) if self._backlog else 0)
+            length = most = min(pinned, most)
+        elif not self._waits and (missing := compiler.missing(of_bucket(self._layout, bucket))):
+            if self._worth_compiling(decoding, most):
+                compiler.foresee(missing)
+            return [0] * len(decoding)
+        else:
+            length = self._tuner.choose(len(decoding), most, self._backlog.tokens(decoding) if self._backlog else 0)
+        return [each.guess(length, min(most, each.unplanned - 1)) if each.masked else length for each in decoding]
+
+    def _worth_compiling(self, decoding: list[Sequence], most: int) -> bool:
+        """Compiling takes the cores from the steps, so it waits for a sign that drafts will pay."""
+        if not self._tuner.expects_gain(len(decoding), most):
+            return False
+        promising = sum(self._drafter.promises(each.tokens) or len(each.forced()) > 1 for each in decoding)
+        return 2 * promising >= len(decoding)
 
     def launch(self, program: Speculate, call: Call, run: Launcher) -> Outcome:
-        rows = call.plan.decodes
+        rows = [row._replace(count=1) if i in call.guesses else row for i, row in enumerate(call.plan.decodes)]
         counts = [row.count - 1 for row in rows]
         positions = [-1] * len(rows)
         caught_up = False

@@ -97,19 +97,25 @@ class Tuner:
         load = self._load(rows)
         if not most or not load.plain.seconds or load.plain.age >= 2 * _TIMES_LAST:
             return 0
-        cost = self._costs(rows)
-        found = self._found.value
-        gain, length = max((self._tokens(k) / cost(found * k), k) for k in range(1, most + 1))
+        gain, length = self._best(rows, most)
         if gain >= _CLEAR_GAIN or self._untimed_trial:
             self._untimed_trial = False
             return length
-        loss = max(1 - gain, 0) * cost(found * length) * load.plain.seconds
+        loss = max(1 - gain, 0) * self._costs(rows)(self._found.value * length) * load.plain.seconds
         catching_up = backlog * self._draft_share * self._token_seconds()
         if max(loss, catching_up * _TRIAL_SHARE / _CATCH_UP_SHARE) > self._savings:
             return 0
         self._savings = 0
         self._untimed_trial = backlog > 0
         return length
+
+    def expects_gain(self, rows: int, most: int) -> bool:
+        return bool(most and self._load(rows).plain.seconds) and self._best(rows, most)[0] >= _CLEAR_GAIN
+
+    def _best(self, rows: int, most: int) -> tuple[float, int]:
+        """The gain over plain steps, and the length that gives it."""
+        cost = self._costs(rows)
+        return max((self._tokens(k) / cost(self._found.value * k), k) for k in range(1, most + 1))
 
     def observe_prefill(self, tokens: int, seconds: float) -> None:
         larger = tokens > 1.5 * self._prefill_tokens

@@ -145,6 +145,9 @@ class Bytes(Arithmetic):
     def accumulators(self, k: Code) -> int:
         return k.isa.accumulators if k.isa.has("avx512vnni") else min(k.isa.accumulators, 4)
 
+    def widest(self, k: Code) -> int:
+        return PANEL // LANES if k.isa.has("avx512vnni") else 2
+
     def _floats(self, prepared: Buffer) -> Buffer:
         return prepared.at(self.layout.group).view(self.blocks + 1, dtype=np.float32)
 
