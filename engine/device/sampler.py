@@ -21,8 +21,10 @@ from ..common.request_options import LOGPROBS_MODES, MAX_LOGPROBS, MAX_STOPS, Lo
 NO_TOKEN = -1  # the row was padding, or had already stopped
 NOT_FINITE = -2  # the model's logits held a NaN or an infinity
 
-# What a step does to the logits before it chooses: the most that any of its rows needs.
-_UNCHANGED, _PENALISED, _RESTRICTED = range(3)
+# What a step does to the logits before it chooses, as bits: all that any of its rows needs.
+_PENALISED = 1
+_MASKED = 2
+_EVERYTHING = _PENALISED | _MASKED
 
 Setting = TypeVar("Setting", bound=jax.Array)
 
@@ -193,7 +195,8 @@ def _pick(
     live = slots != NO_SLOT
     top = state.most_logprobs if reports else 0
     early = positions < settings.first_stop
-    restricted = early | (settings.biased > 0) | banned.any(-1)
+    needs = jnp.where(settings.penalised(), _PENALISED, 0) | jnp.where(banned.any(-1), _MASKED, 0)
+    needs = jnp.where(early | (settings.biased > 0), _EVERYTHING, needs)
 
     def allowed() -> jax.Array:
         return jnp.where(state.allowed, logits, -jnp.inf)
@@ -201,23 +204,25 @@ def _pick(
     def with_penalties() -> jax.Array:
         return _penalise(allowed(), read(state.seen, slots, jnp.int32), settings)
 
+    def with_masks() -> jax.Array:
+        return jnp.where(jnp.unpackbits(banned, -1, logits.shape[-1], "little"), -jnp.inf, allowed())
+
     def with_everything() -> jax.Array:
-        scores = allowed() + jnp.where(settings.biased[:, None] > 0, read(state.bias, slots, jnp.float32), 0)
+        scores = with_masks() + jnp.where(settings.biased[:, None] > 0, read(state.bias, slots, jnp.float32), 0)
         too_early = jnp.where(early[:, None], settings.stop_ids, NO_TOKEN)
         scores = write(scores, (jnp.arange(len(slots))[:, None], too_early), jnp.float32(-jnp.inf))
-        scores = jnp.where(jnp.unpackbits(banned, -1, scores.shape[-1], "little"), -jnp.inf, scores)
         return _penalise(scores, read(state.seen, slots, jnp.int32), settings)
 
     def with_options() -> tuple[SampledTokens, jax.Array]:
-        needs = jnp.where(restricted, _RESTRICTED, jnp.where(settings.penalised(), _PENALISED, _UNCHANGED))
-        scores = lax.switch(jnp.where(live, needs, _UNCHANGED).max(), [allowed, with_penalties, with_everything])
+        of_all = jnp.bitwise_or.reduce(jnp.where(live, needs, 0))
+        scores = lax.switch(of_all, [allowed, with_penalties, with_masks, with_everything])
         return _choose(logits, scores, live, positions, settings, backend, top), backend.all_finite(logits)
 
     def greedy() -> tuple[SampledTokens, jax.Array]:
         token, finite = backend.greedy(logits, state.allowed)
         return SampledTokens.empty(len(slots), top=top).replace(token=token), finite
 
-    has_options = restricted | settings.penalised() | (settings.temperature > 0) | (settings.logprobs > 0)
+    has_options = (needs > 0) | (settings.temperature > 0) | (settings.logprobs > 0)
     return lax.cond((live & has_options).any(), with_options, greedy)
 
 

@@ -39,7 +39,8 @@ def run(values: flags.Values) -> int:
     model = flags.model_name(values)
     params = SamplingParams(temperature=values.temperature or 0, max_tokens=values.output_len, seed=values.seed or 0)
     batches = _batches(values)
-    llm = LLM(model, **{"enable_drafts": True} | options)
+    options["enable_drafts"] = True
+    llm = LLM(model, **options)
     if engine_of(llm).runner.speculator is None:
         raise OptionError(
             "this model has no room or use for drafts; lower --max_model_len, or set --speculative_config"

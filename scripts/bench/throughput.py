@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from absl import flags as absl_flags
@@ -54,7 +54,7 @@ def run(values: flags.Values) -> int:
             run_batch(bench.llm, source, output, params)
             return bench.now() - start
 
-    def sampled(seed: int, **settings: float) -> float:
+    def sampled(settings: Mapping[str, float], seed: int) -> float:
         return bench.generate(prompts(seed), params.clone(**settings))[1]
 
     def uncached(seed: int) -> float:
@@ -63,10 +63,10 @@ def run(values: flags.Values) -> int:
 
     variants: dict[str, Callable[[int], float]] = {}
     if values.sampling:
-        variants["sampled"] = functools.partial(sampled, **work.SAMPLING)
+        variants["sampled"] = functools.partial(sampled, work.SAMPLING)
     if values.sampling and not bench.engine.backend.gpu:
-        variants["temperature 1"] = functools.partial(sampled, temperature=1)
-        variants["top-p"] = functools.partial(sampled, temperature=1, top_p=0.95)
+        variants["temperature 1"] = functools.partial(sampled, {"temperature": 1})
+        variants["top-p"] = functools.partial(sampled, {"temperature": 1, "top_p": 0.95})
     if values.file_job:
         variants["file job"] = file_job
     if values.uncached:

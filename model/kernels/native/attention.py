@@ -25,11 +25,11 @@ def mix(p: Attention, pool: jax.Array, projected: jax.Array, context: Context, c
     a = context.attention
     batch = context.batch
     assert batch is not None and context.block_size % TILE == 0
-    inputs = projected, *context.rotation, p.q_norm, p.k_norm, context.table, batch.positions, *runs_of(batch)
+    runs, counts = runs_of(batch)
+    inputs = projected, *context.rotation, p.q_norm, p.k_norm, context.table, batch.positions, runs, counts
     rows = context.rows
     spare = spare_rows(a, cpu)
-    most_runs = len(inputs[-2])
-    plans = [(most_runs + spare, len(Task._fields)), (most_runs, len(Task._fields)), (2,)]
+    plans = [(len(runs) + spare, len(Task._fields)), (len(runs), len(Task._fields)), (2,)]
     outputs = [ffi.floats(rows, a.heads * a.head_dim)] * 2  # the result. All else is scratch
     outputs += [ffi.floats(rows + spare, a.heads * width) for width in (a.head_dim, 2)]
     outputs += [jax.ShapeDtypeStruct(shape, np.int32) for shape in plans]
@@ -147,9 +147,9 @@ def attention(
         run = Run.read(runs, turn % run_count)
         for row in k.range(run.start, run.start + run.length):
             for member in k.range(group):
-                query = rotated(row, query_and_gate(row, kv_head * group + member).at(0), q_norm)
+                head = rotated(row, query_and_gate(row, kv_head * group + member).at(0), q_norm)
                 for lanes in k.vectors(dim):
-                    queries[kv_head, row, member, lanes] = query[lanes] * a.score_scale
+                    queries[kv_head, row, member, lanes] = head[lanes] * a.score_scale
             if a.kv_layer is None:
                 store_key_and_value(row, kv_head, pages_of(run, kv_head))
 

@@ -33,8 +33,9 @@ def mix(
     """projected: float32 [rows, q, k, v and z]. gates: float32 [rows, b and a]."""
     d = context.config.deltanet
     assert d is not None and context.batch is not None
-    inputs = projected, gates, p.conv, p.a_log, p.dt_bias, p.norm, *runs_of(context.batch)
-    chains = jax.ShapeDtypeStruct((len(inputs[-2]) + 2,), np.int32)
+    runs, counts = runs_of(context.batch)
+    inputs = projected, gates, p.conv, p.a_log, p.dt_bias, p.norm, runs, counts
+    chains = jax.ShapeDtypeStruct((len(runs) + 2,), np.int32)
     outputs = ffi.floats(context.rows, d.value_width), ffi.floats(context.rows, d.conv_width), chains
     constants = {"d": d, "eps": context.config.norm_eps}
     pools = jax.tree.leaves(pool)
