@@ -35,7 +35,7 @@ def _time(path: Path, runs: list[list[list[int]]], job: dict[str, Any]) -> list[
     requests = len(runs[0])
     length = len(runs[0][0])
     settings = {
-        "-m": path,
+        "-m": path.absolute(),
         "-t": job["threads"],
         "-tb": job["threads"],
         "-c": requests * (length + job["output_len"]),
@@ -52,8 +52,10 @@ def _time(path: Path, runs: list[list[list[int]]], job: dict[str, Any]) -> list[
 
 
 def _output_of(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    """Some builds print their table to stderr, and leave a log in their working folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(command, capture_output=True, cwd=folder, text=True, errors="replace", check=False)
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line.lower()] or done.stderr.splitlines()[-1:]
         raise RuntimeError(f"{Path(command[0]).name} ended with status {done.returncode}: {''.join(errors[:1])}")
-    return done.stdout
+    return done.stdout + done.stderr
