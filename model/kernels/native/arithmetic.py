@@ -171,7 +171,7 @@ class Bytes(Arithmetic):
             sums[row, column, Lanes(0)] = -zeros[column] * self._floats(x.at(row))[self.blocks]
         for block in k.range(self.blocks):
             tile = dots(k, height, width, bits)
-            for eight in k.range(block * eights, (block + 1) * eights):
+            for eight in tile.steps(block * eights, eights):
                 tile.add(fours, 2 * eight, (self._unsigned(strip, eight, column) for column in range(width)))
             wholes = tile.totals()
             for row, column in np.ndindex(height, width):

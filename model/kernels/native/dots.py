@@ -27,6 +27,10 @@ class Dots(ABC):
         self.bits = bits
         self.sums = k.sums(height, width, INTS)
 
+    def steps(self, first: Value, count: int) -> Iterable[Value]:
+        """The loop over so many calls of `add`."""
+        return self.k.range(first, first + count)
+
     @abstractmethod
     def add(self, x: Buffer, at: Index, weights: Eights) -> None:
         """Adds eight inputs. x: int32 [height, fours], of which they are the one at `at` and the next."""
@@ -131,13 +135,17 @@ class _Twos(_ByFours):
         self._room = 2**15 // (2 * 127 << bits)
         self._added = 0  # it counts code, so only 4 bits, which have room for all 32 inputs, may be added in a loop
 
+    def steps(self, first: Value, count: int) -> Iterable[Value]:
+        """Unrolled, which is a tenth faster on AVX2."""
+        return (first + step for step in range(count)) if self.k.isa.has("avx2") else super().steps(first, count)
+
     def _add_four(self, fours: Iterable[Value], weights: Sequence[Value]) -> None:
         if self._added == self._room:
             self._widen()
         self._added += 1
         for row, four in zip(self._shorts, fours, strict=True):
             for total, weight in zip(row, weights, strict=True):
-                total.set(total + _twos(self.k, weight.view(BYTES), four.broadcast().view(BYTES)))
+                total.set(_in_order(self.k, total + _twos(self.k, weight.view(BYTES), four.broadcast().view(BYTES))))
 
     def _widen(self) -> None:
         for sums, shorts in zip(self.sums, self._shorts, strict=True):
@@ -159,7 +167,17 @@ class _SignedTwos(_ByFours):
         for row, four in zip(self.sums, fours, strict=True):
             for total, level in zip(row, levels, strict=True):
                 moved = _with_signs(self.k, four.broadcast().view(BYTES), level)
-                total.set(total + _sum_neighbours(self.k, _twos(self.k, where(level < 0, 0 - level, level), moved)))
+                twos = _twos(self.k, where(level < 0, 0 - level, level), moved)
+                total.set(_in_order(self.k, total + _sum_neighbours(self.k, twos)))
+
+
+def _in_order(k: Code, total: Value) -> Value:
+    """Hides a sum behind empty assembly. Else LLVM puts off the additions, and keeps their terms on the stack."""
+    if not k.isa.has("avx2"):
+        return total
+    halves = _parts(total, 2)
+    same = ir.FunctionType(halves[0].type, [halves[0].type])
+    return _joined([half.new(k.builder.asm(same, "", "=x,0", [half.raw], side_effect=True)) for half in halves])
 
 
 def _signed(weight: Value, bits: int) -> Value:
@@ -192,13 +210,17 @@ def _sum_neighbours(k: Code, shorts: Value) -> Value:
 def by_registers(k: Code, name: str, size: int, result: ir.VectorType, *operands: Value) -> Value:
     """Calls an instruction of `size` bits on each such part of 512-bit operands, and joins the results."""
     count = 512 // size
-
-    def part(operand: Value, index: int) -> Value:
-        lanes = operand.type.count // count
-        return operand.shuffle(range(index * lanes, (index + 1) * lanes))
-
     kind = ir.VectorType(result.element, result.count // count)
-    parts = [k.call(name, kind, *(part(operand, index) for operand in operands)) for index in range(count)]
+    registers = zip(*(_parts(operand, count) for operand in operands), strict=True)
+    return _joined([k.call(name, kind, *each) for each in registers])
+
+
+def _parts(vector: Value, count: int) -> list[Value]:
+    lanes = vector.type.count // count
+    return [vector.shuffle(range(index * lanes, (index + 1) * lanes)) for index in range(count)]
+
+
+def _joined(parts: list[Value]) -> Value:
     while len(parts) > 1:
         parts = [a.shuffle(range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import json
 
 import jax
 import numpy as np
@@ -187,7 +188,7 @@ def test_accepted_tokens_have_the_models_logprobs(pair):
 
 
 def test_thinking_ends_inside_a_draft(pair):
-    """A row with a grammar drafts nothing, and a row with a budget drafts up to it. A third row drafts freely."""
+    """A row with a grammar has the host's drafts, and a row with a budget drafts up to it. A third row drafts freely."""
     thinking = [*tiny.prompts(9)[0], tiny.THINK]
     schema = {"json": {"type": "object", "properties": {"a": {"enum": [1]}}, "additionalProperties": False}}
     params = [
@@ -199,7 +200,33 @@ def test_thinking_ends_inside_a_draft(pair):
     assert results[0].outputs[0].text.startswith("{")
     assert results[1].outputs[0].token_ids[7] == tiny.END_THINK
     assert accepted > 20
-    assert pair.check([thinking], params[0])[1] == 0
+
+
+def test_the_tokens_that_a_grammar_forces_are_checked_in_one_step(pair):
+    fields = {"first_field": {"type": "boolean"}, "another_field": {"enum": ["left side", "right side"]}}
+    schema = {"json": {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}}
+    params = SamplingParams(seed=1, max_tokens=80, structured_outputs=schema, logprobs=2, presence_penalty=1)
+    (result,), drafted, accepted = pair.check([[3, 4]], params)
+    assert json.loads(result.outputs[0].text).keys() == fields.keys()
+    assert drafted == accepted > len(result.outputs[0].token_ids) / 2
+    for most in (2, 3, 9):  # the limit falls among forced tokens
+        pair.check([[3, 4], [5]], [params.clone(max_tokens=most), parity.params(20)])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"structured_outputs": {"regex": "[ab]{30}c[ab]{9}"}},
+        {"structured_outputs": {"regex": "(ab|ba)+"}, "stop": "abbaba", "min_tokens": 9},
+        {"bad_words": ["aab", "bbb"], "allowed_token_ids": [97, 98]},
+    ],
+    ids=str,
+)
+def test_a_masked_row_has_drafts_by_lookup(pair, settings):
+    """Of two letters, many a guess is wrong, and many a repeat would break the rule."""
+    params = [SamplingParams(seed=seed, max_tokens=50, logprobs=1, **settings) for seed in range(3)]
+    _, drafted, accepted = pair.check([list(b"abab")] * 3, params)
+    assert drafted > accepted > 0
 
 
 @pytest.mark.parametrize("prompt", [254, 253, 251])
