@@ -20,7 +20,7 @@ define environment
 	@touch $@
 endef
 
-.PHONY: run test test-slow lint test-live test-reference test-examples test-tools check-h100 check-cards check-wheel
+.PHONY: run test test-slow lint test-arm test-live test-reference test-examples test-tools check-h100 check-cards check-wheel
 
 run: .venv/installed
 	@.venv/bin/headrace chat --prompt="$$PROMPT" --temperature=0 --max_tokens=256 $(FLAGS)
@@ -31,6 +31,13 @@ test: .venv/installed
 # Broad sweeps, and tests that compile programs that no other shares.
 test-slow: .venv/installed
 	.venv/bin/pytest -q -n 2 --dist loadfile -m slow
+
+# The native kernels' suite for Arm. It needs Debian's qemu-user and gcc-aarch64-linux-gnu.
+# The older sets differ only in their whole-number products and their atomics.
+test-arm: .venv/installed
+	HEADRACE_TEST_ARM=neon_i8mm .venv/bin/pytest -q tests/model/kernels -k "neon_i8mm and not compiles"
+	for set in neon_dotprod neon; do HEADRACE_TEST_ARM=$$set .venv/bin/pytest -q tests/model/kernels \
+		-k "$$set and (8_bit or whole_number)" || exit; done
 
 # mypy needs the five folders under their namespace.
 lint: .venv/installed

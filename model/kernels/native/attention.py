@@ -12,7 +12,7 @@ from .code import Kernel
 from .ffi import Cpu
 from .pages import TILE, Pages
 from .runs import Run, runs_of
-from .segments import SPLITS, TASKS, Task, start_of
+from .segments import SPLITS, STINTS, Stint, start_of
 from .softmax import LOWEST, Softmax
 from .values import Value, maximum
 
@@ -29,7 +29,7 @@ def mix(p: Attention, pool: jax.Array, projected: jax.Array, context: Context, c
     inputs = projected, *context.rotation, p.q_norm, p.k_norm, context.table, batch.positions, runs, counts
     rows = context.rows
     spare = spare_rows(a, cpu)
-    plans = [(len(runs) + spare, len(Task._fields)), (len(runs), len(Task._fields)), (2,)]
+    plans = [(len(runs) + spare, len(Stint._fields)), (len(runs), len(Stint._fields)), (2,)]
     outputs = [ffi.floats(rows, a.heads * a.head_dim)] * 2  # the result. All else is scratch
     outputs += [ffi.floats(rows + spare, a.heads * width) for width in (a.head_dim, 2)]
     outputs += [jax.ShapeDtypeStruct(shape, np.int32) for shape in plans]
@@ -59,7 +59,7 @@ def attention(
     queries: Buffer,
     weighted: Buffer,
     measures: Buffer,
-    tasks: Buffer,
+    stints: Buffer,
     splits: Buffer,
     planned: Buffer,
     *,
@@ -154,33 +154,33 @@ def attention(
                 store_key_and_value(row, kv_head, pages_of(run, kv_head))
 
     for _ in k.parallel(1):
-        segments.plan(k, runs, run_count, positions, a.window, all_rows - rows, tasks, splits, planned)
+        segments.plan(k, runs, run_count, positions, a.window, all_rows - rows, stints, splits, planned)
 
-    for turn in k.parallel(a.kv_heads * planned[TASKS]):
-        kv_head = turn // planned[TASKS]
-        task = Task.read(tasks, turn % planned[TASKS])
-        run = Run.read(runs, task.run)
-        whole = task.row < rows
-        sums = weighted.at(kv_head, task.row).view(None, dim)
-        own = measures.at(kv_head, task.row).view(None, 2)
+    for turn in k.parallel(a.kv_heads * planned[STINTS]):
+        kv_head = turn // planned[STINTS]
+        stint = Stint.read(stints, turn % planned[STINTS])
+        run = Run.read(runs, stint.run)
+        whole = stint.row < rows
+        sums = weighted.at(kv_head, stint.row).view(None, dim)
+        own = measures.at(kv_head, stint.row).view(None, 2)
         softmax = Softmax(k, pages_of(run, kv_head), positions[run.start], run.length, group, sums, a.window)
-        softmax.prefetch(start_of(task.first))
+        softmax.prefetch(start_of(stint.first))
         begin(run)
-        for segment in k.range(task.first, task.end):
+        for segment in k.range(stint.first, stint.end):
             softmax.attend(queries.at(kv_head, run.start).view(None, dim), start_of(segment), start_of(segment + 1))
             for query in k.range(softmax.count):
                 own[query, _PEAK] = softmax.peaks[query]
                 own[query, _MASS] = softmax.mass(query)
             with k.when(whole):
-                merge(run, kv_head, task.row)
+                merge(run, kv_head, stint.row)
         with k.when(whole):
             finish(run, kv_head)
 
     for turn in k.parallel(a.kv_heads * planned[SPLITS]):
         kv_head = turn // planned[SPLITS]
-        task = Task.read(splits, turn % planned[SPLITS])
-        run = Run.read(runs, task.run)
+        stint = Stint.read(splits, turn % planned[SPLITS])
+        run = Run.read(runs, stint.run)
         begin(run)
-        for index in k.range(task.end - task.first):
-            merge(run, kv_head, task.row + index * run.length)
+        for index in k.range(stint.end - stint.first):
+            merge(run, kv_head, stint.row + index * run.length)
         finish(run, kv_head)

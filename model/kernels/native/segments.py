@@ -32,8 +32,8 @@ def start_of(segment: Value) -> Value:
     return (segment - (doublings << _STEP_BITS)) << (doublings + _FIRST_BITS)
 
 
-class Task(NamedTuple):
-    """Some segments of a run."""
+class Stint(NamedTuple):
+    """Some segments of a run, which one thread attends to."""
 
     run: Value
     first: Value
@@ -41,15 +41,15 @@ class Task(NamedTuple):
     row: Value  # where its results go: the run's own rows, or spare ones after those of the batch
 
     @staticmethod
-    def read(tasks: Buffer, index: Index) -> "Task":
-        return Task(*(tasks[index, field] for field in range(len(Task._fields))))
+    def read(stints: Buffer, index: Index) -> "Stint":
+        return Stint(*(stints[index, field] for field in range(len(Stint._fields))))
 
-    def write(self, tasks: Buffer, index: Index) -> None:
+    def write(self, stints: Buffer, index: Index) -> None:
         for field, value in enumerate(self):
-            tasks[index, field] = value
+            stints[index, field] = value
 
 
-TASKS, SPLITS = range(2)  # the counts that `plan` gives
+STINTS, SPLITS = range(2)  # the counts that `plan` gives
 
 
 def plan(
@@ -59,15 +59,15 @@ def plan(
     positions: Buffer,
     window: int | None,
     spare_rows: Value,
-    tasks: Buffer,
+    stints: Buffer,
     splits: Buffer,
     counts: Buffer,
 ) -> None:
-    """A run becomes a task for each segment, for as long as spare rows last, and else one task.
+    """A run becomes a stint for each segment, for as long as spare rows last, and else one stint.
 
     `splits` lists the runs of the first kind, each with all of its segments and its first spare row.
     """
-    task_count = k.variable(0)
+    stint_count = k.variable(0)
     split_count = k.variable(0)
     used = k.variable(0)
     for index in k.range(run_count):
@@ -79,14 +79,14 @@ def plan(
             rows = (end - first) * run.length
             split = (end - first > 1) & (used + rows <= spare_rows)
             with k.when(~split):
-                Task(index, first, end, run.start).write(tasks, task_count)
+                Stint(index, first, end, run.start).write(stints, stint_count)
             with k.when(split):
                 start = positions.shape[0] + used
-                Task(index, first, end, start).write(splits, split_count)
+                Stint(index, first, end, start).write(splits, split_count)
                 for i in k.range(end - first):
-                    Task(index, first + i, first + i + 1, start + i * run.length).write(tasks, task_count + i)
+                    Stint(index, first + i, first + i + 1, start + i * run.length).write(stints, stint_count + i)
                 split_count.set(split_count + 1)
                 used.set(used + rows)
-            task_count.set(task_count + where(split, end - first, 1))
-    counts[TASKS] = task_count
+            stint_count.set(stint_count + where(split, end - first, 1))
+    counts[STINTS] = stint_count
     counts[SPLITS] = split_count

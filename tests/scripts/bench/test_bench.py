@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import tiny
 from headrace.checkpoints import load_params
-from headrace.scripts.bench import comparison, traffic
+from headrace.model.kernels.native.recording import RecordedLoop
+from headrace.scripts.bench import comparison, replay, traffic
 from headrace.scripts.bench.card import goals
 from headrace.scripts.bench.divergence import mean_kl
 from headrace.scripts.bench.traffic import Load, Visit
@@ -36,7 +37,7 @@ def test_latency_and_throughput(bench):
     assert latency["profile"][0]["ms"] > 0
     throughput = bench("throughput", *SMALL, "--repeats=1", "--num_prompts=4", "--sampling", "--file_job")
     rates = [f for f in latency["figures"] + throughput["figures"] if f["unit"] == "tokens/s"]
-    assert len(rates) == 6
+    assert len(rates) == 8
     assert all(f["value"] > 0 and f["floor_share"] > 0 for f in rates)
 
 
@@ -49,6 +50,52 @@ def test_llama_cpp_as_a_peer(bench, checkpoint, flags, peer, least, most):
     figures = bench("latency", *SMALL, *flags)["figures"]
     assert [each["peers"][f"llama.cpp {peer}"] > 0 for each in figures if each["unit"] == "tokens/s"] == [True] * 3
     assert least <= figures[-1]["peers"][f"llama.cpp {peer}"] < most
+
+
+def test_any_batched_bench_as_a_peer(bench, checkpoint, tmp_path, capsys):
+    """A stand-in notes its arguments, and prints times in that program's table."""
+    folder = tmp_path / "a fork" / "build" / "bin"
+    folder.mkdir(parents=True)
+    table = "|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |      T s |    S t/s |\n"
+    for prefill, decode in ((9, 9), (0.5, 2)):
+        table += (
+            f"|    14 |      4 |    2 |     36 | {prefill:8.3f} |     1.00 | {decode:8.3f} |     1.00 | 1.0 | 1.0 |\n"
+        )
+    scripts = {
+        "llama-batched-bench": f"echo \"$@\" > {tmp_path}/words; echo '{table}' >&2",
+        "llama-quantize": 'cp "$1" "$2"',
+    }
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o700)
+    flags = f"--model={checkpoint('llama')}", "--batch_size=2", "--repeats=1", "--text_tokens=0", "--llama_type=Q4_0"
+    figures = bench("latency", *SMALL, *flags, f"--compare={folder}/llama-batched-bench", "--peer_flags=-rtr -fa on")
+    speeds = [each["peers"] for each in figures["figures"] if each["unit"] == "tokens/s"]
+    assert speeds == [{"a fork Q4_0": speed} for speed in (28 / 0.5, 8 / 2, 10 / 2.5)]
+    assert (tmp_path / "words").read_text().endswith("-npp 14 -ntg 4 -npl 2,2 -rtr -fa on\n")
+    assert main(["bench", "latency", f"--compare={tmp_path}/words"]) == 2
+    assert "is not a program" in capsys.readouterr().err
+
+
+def test_scaling(bench):
+    result = bench("scaling", "--input_len=14", "--output_len=4", "--batch_size=2", "--threads=1", "--threads=2")
+    assert [each["name"].split(",")[0] for each in result["figures"]] == ["simulated decoding", "simulated prefill"] * 2
+    loops = {each["loop"]: each for each in result["loops"]["decoding"]}
+    assert loops["lookup, loop 1"]["runs"] == 1
+    assert loops["lookup, loop 1"]["turns"] == 2
+
+
+def test_a_replay_is_bound_by_turns_by_bandwidth_or_by_serial_work():
+    loops = [RecordedLoop("a", 0, 10, np.ones(5), 0), RecordedLoop("b", 1, 17, np.ones(8), 30)]
+    loops.append(RecordedLoop("c", 0, 25, np.array([3.0]), 0))
+    seconds = replay.replay(loops, replay.Machine(threads=4, bandwidth=10, sharing=0.5))
+    assert seconds == {replay.BETWEEN: 2, "a, loop 1": 2.5, "b, loop 2": 3.5, "c, loop 1": 3}
+
+
+def test_structured(bench):
+    figures = bench("structured", "--num_prompts=2", "--output_len=5", "--repeats=1", "--noenable_drafts")["figures"]
+    assert figures[1]["value"] == 5  # no reply can fit the schema sooner
+    assert all(each["peers"]["no schema"] > 0 for each in figures)
 
 
 def test_llama_cpp_rounds_the_original_of_a_rounded_model(bench, checkpoint, tmp_path, monkeypatch):

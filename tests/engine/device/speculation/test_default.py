@@ -73,8 +73,15 @@ def test_no_reply_waits_for_the_program_that_checks_drafts(checkpoint, monkeypat
 
 @pytest.mark.parametrize(
     ("text", "shortest", "found"),
-    [("abXcabYab", 2, "X"), ("abXcabYcab", 2, "Y"), ("abXb", 2, None), ("abXb", 1, "X"), ("a", 1, None)]
-    + [("aaa", 2, "a"), ("123456789X0123456789Y0123456789", 6, "X")],
+    [
+        ("abXcabYab", 2, "X"),
+        ("abXcabYcab", 2, "Y"),
+        ("abXb", 2, None),
+        ("abXb", 1, "X"),
+        ("a", 1, None),
+        ("aaa", 2, "a"),
+        ("123456789X0123456789Y0123456789", 6, "X"),
+    ],
 )
 def test_lookup_on_the_host(text, shortest, found):
     assert look_up(list(text.encode()), shortest) == (found and ord(found))

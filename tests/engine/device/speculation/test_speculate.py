@@ -78,7 +78,9 @@ def check_last_state(pair, result):
 @pytest.mark.parametrize("seed", range(4))
 def test_any_drafts_give_plain_decodings_bits(pair, seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(pair.llm._engine.loop.scheduler, "_draft_length", lambda _: int(rng.integers(MOST + 1)))
+    monkeypatch.setattr(
+        pair.llm._engine.loop.scheduler, "_draft_lengths", lambda rows: rng.integers(MOST + 1, size=len(rows)).tolist()
+    )
     (prefix,) = tiny.prompts(35, seed=seed)
     prompts = [prefix[: rng.choice([0, 35])] + rng.integers(0, 256, rng.integers(1, 40)).tolist() for _ in range(9)]
     params = [
@@ -188,7 +190,7 @@ def test_accepted_tokens_have_the_models_logprobs(pair):
 
 
 def test_thinking_ends_inside_a_draft(pair):
-    """A row with a grammar has the host's drafts, and a row with a budget drafts up to it. A third row drafts freely."""
+    """A row with a grammar has the host's drafts, and a row with a budget drafts up to it. A third drafts freely."""
     thinking = [*tiny.prompts(9)[0], tiny.THINK]
     schema = {"json": {"type": "object", "properties": {"a": {"enum": [1]}}, "additionalProperties": False}}
     params = [
@@ -217,7 +219,7 @@ def test_the_tokens_that_a_grammar_forces_are_checked_in_one_step(pair):
     "settings",
     [
         {"structured_outputs": {"regex": "[ab]{30}c[ab]{9}"}},
-        {"structured_outputs": {"regex": "(ab|ba)+"}, "stop": "abbaba", "min_tokens": 9},
+        {"structured_outputs": {"regex": "(ab|ba)+"}, "stop": "abbabababa"},
         {"bad_words": ["aab", "bbb"], "allowed_token_ids": [97, 98]},
     ],
     ids=str,
