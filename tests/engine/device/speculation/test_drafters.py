@@ -79,7 +79,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, family, monk
     folder = checkpoint(family)
     llm, plain = tiny.engine(folder, speculative_config={"model": folder, **PINNED}), tiny.engine(folder)
     lengths = iter([0, 3, 3, 0, 0, 1, 3, *[0] * 12, 2, 3, *[0] * 6] * 20)
-    monkeypatch.setattr(llm._engine.loop.scheduler, "_draft_length", lambda _: next(lengths))
+    monkeypatch.setattr(llm._engine.loop.scheduler, "_draft_lengths", lambda rows: [next(lengths)] * len(rows))
     (prefix,) = tiny.prompts(50, seed=1)
     prompts = [[9], [*prefix, 1], *tiny.prompts(140, 16), [*prefix, 2, 3], prefix[:32]]
     params = [parity.params(110, seed=i, temperature=i % 3 * 0.5, top_k=50) for i in range(len(prompts))]
@@ -161,7 +161,7 @@ def test_the_draft_head_against_the_oracle(with_head, picks, options, keys, monk
     oracle = Oracle(with_head, tensors)
     llm = tiny.engine(with_head, speculative_config={"method": "mtp", **PINNED, **keys}, max_num_seqs=1, **options)
     lengths = iter([3, 3, 3, 0] * 20)
-    monkeypatch.setattr(llm._engine.loop.scheduler, "_draft_length", lambda _: next(lengths))
+    monkeypatch.setattr(llm._engine.loop.scheduler, "_draft_lengths", lambda rows: [next(lengths)] * len(rows))
     (result,), drafted, accepted = counted(llm, tiny.prompts(140), SOME_RIGHT)
     assert parity.worst_gap(result, oracle) < parity.TOLERANCE
     assert 2 < accepted < drafted - 2

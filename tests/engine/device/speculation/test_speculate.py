@@ -260,7 +260,7 @@ def test_putting_the_write_off_changes_no_bit(checkpoint, monkeypatch):
     monkeypatch.setattr(hardware, "choose_backend", lazily)
     pair = Pair(checkpoint("qwen3_5"), most=2, max_num_seqs=2, max_num_batched_tokens=32)
     lengths = itertools.cycle([2, 0, 0, 1, 2])
-    monkeypatch.setattr(pair.llm._engine.loop.scheduler, "_draft_length", lambda _: next(lengths))
+    monkeypatch.setattr(pair.llm._engine.loop.scheduler, "_draft_lengths", lambda rows: [next(lengths)] * len(rows))
     params = [parity.params(tokens) for tokens in (60, 9, 14, 5)]
     assert pair.check(tiny.prompts(5, 120, 90, 100), params, wrong=tuple(range(0, 256, 5)))[2] > 5
     assert pair.llm._engine.runner._state.cache.most_records == 2
