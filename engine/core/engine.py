@@ -109,6 +109,8 @@ class Engine:
         """For a benchmark, whose times it would disturb."""
         with self.lock:
             self.loop.compiles_ahead = False
+            if self.runner.speculator:
+                self.runner.speculator.waits = True
             self.runner.compiler.rest(wait=True)
 
     # The weights

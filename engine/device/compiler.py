@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,8 @@ from .cores import usable_cores
 from .hardware import trim_heap
 from .layout import Layout
 from .programs.program import AnyProgram
+
+log = logging.getLogger("headrace")
 
 _MOST_THREADS = 8
 _MOST_BACKGROUND_THREADS = 2  # they share the interpreter with the step loop, and a GPU with its steps while autotuning
@@ -65,6 +68,10 @@ class Compiler:
             if program not in self.compiled and program not in self._foreseen:
                 self._foreseen[program] = self._background.submit(self._build, program)
 
+    @property
+    def busy(self) -> bool:
+        return not all(future.done() for future in self._foreseen.values())
+
     def rest(self, *, wait: bool = False) -> None:
         """Drops the foreseen programs that have not been started. The others can't be stopped, and are kept."""
         self._foreseen = {program: future for program, future in self._foreseen.items() if not future.cancel()}
@@ -82,7 +89,11 @@ class Compiler:
         return None if future is None or future.cancel() else future
 
     def _build(self, program: AnyProgram) -> jax.stages.Compiled:
-        return self._prepare(program)()
+        try:
+            return self._prepare(program)()
+        except Exception as error:
+            log.warning("%s did not compile in the background: %s", program, error)
+            raise
 
     def _prepare(self, program: AnyProgram) -> Callable[[], jax.stages.Compiled]:
         """Does the part that needs the interpreter, and returns the rest."""

@@ -99,11 +99,14 @@ def _open_tensors(checkpoint: Checkpoint, options: EngineOptions, gpu: bool) -> 
     if "deltanet" not in checkpoint.config.mixers or not options.wants_drafts(native):
         return Tensors(checkpoint)
     try:
-        return Tensors(checkpoint, draft_head=None)
+        headed = Tensors(checkpoint, draft_head=None)
     except CheckpointError as error:
-        tensors = Tensors(checkpoint)
+        plain = Tensors(checkpoint)
         log.warning("The draft head is not used: %s", error)
-        return tensors
+        return plain
+    if headed.draft_head and not headed.all_bfloat16 and (plain := Tensors(checkpoint)).all_bfloat16:
+        return plain  # a head in another dtype would have all weights held in float32
+    return headed
 
 
 def settle(

@@ -7,6 +7,7 @@ from typing import cast
 import jax.numpy as jnp
 
 from ...checkpoints.checkpoint import Checkpoint
+from ...model.base.errors import CheckpointError, OptionError
 from ...model.weights.params import Params
 from ..common.engine_options import EngineOptions
 from ..common.speculative_config import SpeculativeConfig
@@ -60,12 +61,22 @@ def plan(
         shapes = draft.shapes() if draft else None
         return Planner(model.config, model.form, model.backend, own, memory, mesh, drafter, shapes), draft
 
-    asked = options.speculative_config
-    for speculative in [asked] if asked else [*default_methods(model, options), None]:
-        planner, draft = planner_for(speculative)
-        # Drafts that nobody asked for must cost no context and no sequence.
-        if speculative is asked or planner.holds_as_much_as(lambda: planner_for(None)[0]):
+    # The first method that costs no context and no sequence, or else the last resort.
+    speculative = options.speculative_config
+    methods = [] if speculative else default_methods(model, options)
+    if methods and options.enable_drafts:
+        speculative = methods.pop()
+    for method in methods:
+        try:
+            planner, draft = planner_for(method)
+        except (CheckpointError, OptionError) as error:
+            log.warning("The draft head is not used: %s", error)
+            continue
+        if planner.holds_as_much_as(lambda: planner_for(None)[0]):
+            speculative = method
             break
+    else:
+        planner, draft = planner_for(speculative)
     layout = planner.plan()
     if layout.max_len == model.config.dual_chunk_from and not options.max_model_len:
         log.warning("dual_chunk_attention_config is not implemented, so the context ends where it would begin to act")

@@ -41,10 +41,6 @@ def run(values: flags.Values) -> int:
     batches = _batches(values)
     options["enable_drafts"] = True
     llm = LLM(model, **options)
-    if engine_of(llm).runner.speculator is None:
-        raise OptionError(
-            "this model has no room or use for drafts; lower --max_model_len, or set --speculative_config"
-        )
     engine_of(llm).stop_compiling_ahead()
     if values.acceptance is None:
         figures = _compare(llm, batches, params)

@@ -30,6 +30,8 @@ _OWN_OPTIONS = (
 
 def default_methods(model: Loadable[Params], options: EngineOptions) -> list[SpeculativeConfig]:
     """For an engine with no `speculative_config`, best first."""
+    if model.config.headless and options.enable_drafts:
+        raise OptionError("this model only embeds, and so has no use for enable_drafts; leave it unset")
     if model.config.headless or not options.wants_drafts(model.backend.batch_invariant):
         return []
     lookup = SpeculativeConfig(method="ngram")

@@ -43,7 +43,8 @@ def most_drafts(config: SpeculativeConfig, slots: int, token_budget: int) -> dic
 class Speculator:
     def __init__(self, layout: Layout, config: SpeculativeConfig, waits: bool) -> None:
         """Unless it `waits` for its programs to compile, it drafts only once the background has done that."""
-        self._waits = waits
+        self.waits = waits
+        self._disturbed = False  # the background is compiling, so times say little
         self._layout = layout
         self._config = config
         self._drafter = drafter_of(layout.models)
@@ -64,12 +65,13 @@ class Speculator:
             self._backlog.note(plan)
 
     def draft_lengths(self, compiler: Compiler, decoding: list[Sequence]) -> list[int]:
+        self._disturbed = not self.waits and compiler.busy
         bucket = self._layout.row_buckets.fit(len(decoding))
         most = self._layout.most_drafts[bucket]
         pinned = _pinned(self._config, len(decoding)) if self.fixed is None else self.fixed
         if pinned is not None:
             length = most = min(pinned, most)
-        elif not self._waits and (missing := compiler.missing(of_bucket(self._layout, bucket))):
+        elif not self.waits and (missing := compiler.missing(of_bucket(self._layout, bucket))):
             if self._worth_compiling(decoding, most):
                 compiler.foresee(missing)
             return [0] * len(decoding)
@@ -111,6 +113,6 @@ class Speculator:
         if plan.chunks:
             self._tuner.observe_prefill(sum(row.count for row in plan.rows), seconds)
         elif results:
-            self._tuner.observe_check(rows, results, None if outcome.caught_up else seconds)
-        elif any(tokens):  # or else the device may have skipped the call
+            self._tuner.observe_check(rows, results, None if outcome.caught_up or self._disturbed else seconds)
+        elif any(tokens) and not self._disturbed:  # with no token, the device may have skipped the call
             self._tuner.observe_plain(rows, max(tokens), seconds)

@@ -40,12 +40,20 @@ def test_a_damaged_draft_head_is_left_out(tmp_path, caplog):
     assert "mtp.fc.weight" in caplog.text
 
 
+def test_a_draft_head_never_widens_the_models_weights(tmp_path):
+    folder = tiny.write(tmp_path, "qwen3_5", mtp_num_hidden_layers=1)
+    narrow = {name: value.astype(jax.numpy.bfloat16) for name, value in tiny.load(folder).items()}
+    tiny.save(folder, narrow | {"mtp.fc.weight": narrow["mtp.fc.weight"].astype("float32")})
+    assert LLM(folder, **tiny.OPTIONS | {"dtype": "auto"})._engine.weights.form.narrow
+
+
 def test_drafts_cost_no_context(checkpoint):
     folder = checkpoint("llama")
     size = 16 * tiny.engine(folder)._engine.layout.page_bytes
     for max_len in (256, None):
         llm = LLM(folder, **tiny.OPTIONS | {"kv_cache_memory_bytes": size, "max_model_len": max_len})
         assert (llm.max_model_len, llm._engine.layout.models.drafter) == (256, None)
+    assert drafter_of(folder, kv_cache_memory_bytes=size, max_model_len=None, enable_drafts=True) is Ngram
 
 
 @pytest.mark.slow
@@ -65,7 +73,7 @@ def test_no_reply_waits_for_the_program_that_checks_drafts(checkpoint, monkeypat
         assert not any(isinstance(program, Speculate) for program in llm._engine.runner.compiler.compiled)
     finally:
         may_end.set()
-    llm._engine.stop_compiling_ahead()
+    llm._engine.runner.compiler.rest(wait=True)
     (second,) = llm.generate([[1, 2]], repeating)
     assert second.outputs == first.outputs
     assert llm.stats().accepted_tokens > 30
