@@ -35,7 +35,7 @@ test-slow: .venv/installed
 # The native kernels' suite for Arm. It needs Debian's qemu-user and gcc-aarch64-linux-gnu.
 # The older sets differ only in their whole-number products and their atomics.
 test-arm: .venv/installed
-	HEADRACE_TEST_ARM=neon_i8mm .venv/bin/pytest -q tests/model/kernels -k "neon_i8mm and not compiles"
+	HEADRACE_TEST_ARM=neon_i8mm .venv/bin/pytest -q tests/model/kernels -k "neon_i8mm and not processor"
 	for set in neon_dotprod neon; do HEADRACE_TEST_ARM=$$set .venv/bin/pytest -q tests/model/kernels \
 		-k "$$set and (8_bit or whole_number)" || exit; done
 

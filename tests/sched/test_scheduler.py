@@ -77,7 +77,9 @@ class World:
         assert not sequence.finished
         assert row.end < sequence.max_len
         if row.new_tokens and end >= (sequence.masked_from or sequence.max_len):
-            assert (row.new_tokens, len(sequence.tokens)) == (1, end)
+            first = end if row in plan.chunks else start + 1  # the host has seen all before the first new token
+            assert len(sequence.tokens) == first >= (sequence.masked_from or sequence.max_len)
+            assert row.new_tokens == 1 or plan.drafts  # which are then the host's own
 
         def upto(position):
             return sequence.salt, self.texts[sequence][:position]

@@ -225,7 +225,7 @@ def test_a_job_that_began_on_other_kernels_goes_on_unrounded(folder, tmp_path):
 def test_weights_too_large_for_float32_keep_their_whole_context(folder, monkeypatch, tokens, token_bytes):
     """The cache has room for so many tokens in float32."""
     monkeypatch.setattr(precision, "choose_format", lambda *_: WeightFormat(jnp.bfloat16))
-    llm = LLM(folder, max_num_seqs=1, kv_cache_memory_bytes=tokens * 512 + 30_000)
+    llm = LLM(folder, max_num_seqs=1, kv_cache_memory_bytes=tokens * 512 + 30_000, enable_drafts=False)
     assert (llm.max_model_len, llm._engine.layout.page_bytes, llm.params.dtype) == (
         4096,
         16 * token_bytes,
@@ -252,11 +252,15 @@ def test_two_engines_share_the_helpers_which_then_sleep(folder):
     expected = logprobs(engines[0])
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert list(pool.map(logprobs, engines * 10)) == [expected] * 20
-    shared = (ctypes.c_int64 * 64).from_address(ffi._runtime()[0].address)
+    shared = (ctypes.c_int64 * crew.SHARED_WORDS).from_address(ffi.runtime().shared)
+
+    def sleepers():
+        return sum(shared[crew._BEDS : crew._FIRST_BOARD : crew.Bed.WORDS])
+
     deadline = time.monotonic() + 60
-    while shared[crew._SLEEPERS] < shared[crew._HELPERS] and time.monotonic() < deadline:
+    while sleepers() < shared[crew._HELPERS] and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert shared[crew._SLEEPERS] == shared[crew._HELPERS] >= 4
+    assert sleepers() == shared[crew._HELPERS] >= 4
 
 
 def run_script(script, *arguments):

@@ -26,6 +26,7 @@ from headrace.model.weights.formats import WeightFormat
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU as JAX's default device")
 
 NARROW = WeightFormat(jnp.float32, narrow=True)
+EMULATED = "neon_i8mm", "neon_dotprod"  # `make test-arm` runs these
 ROUNDING = {"bfloat16": True, "int8_activations": True, "int8_head": True}
 
 
@@ -197,7 +198,9 @@ def test_the_bounds_check_sees_one_element_too_many(fastest):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "target", [each for each in isa.instruction_sets() if not isa.can_run(each)], ids=lambda each: each.name
+    "target",
+    [each for each in isa.instruction_sets() if not isa.can_run(each) and each.name not in EMULATED],
+    ids=lambda each: each.name,
 )
 def test_every_kernel_compiles_for_the_other_processors(target, monkeypatch):
     signatures = {}
