@@ -21,7 +21,7 @@ def look_up(tokens: list[int], shortest: int) -> int | None:
     ends = np.arange(len(ids) - 1)
     for back in range(_LONGEST_ON_HOST):
         longer = ends[ends >= back]
-        longer = longer[ids[longer - back] == ids[-1 - back]] if len(longer) else longer
+        longer = longer[ids[longer - back] == ids[-1 - back]]
         if not len(longer):
             return int(ids[ends[0] + 1]) if back >= shortest else None
         ends = longer

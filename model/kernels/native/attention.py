@@ -1,7 +1,6 @@
 """Attention between the projections: the norms, RoPE and the cache's update, then the softmax, and then the gate."""
 
 import jax
-import numpy as np
 
 from ...backend import Context
 from ...config import AttentionConfig
@@ -32,7 +31,7 @@ def mix(p: Attention, pool: jax.Array, projected: jax.Array, context: Context, c
     plans = [(len(runs) + spare, len(Stint._fields)), (len(runs), len(Stint._fields)), (2,)]
     outputs = [ffi.floats(rows, a.heads * a.head_dim)] * 2  # the result. All else is scratch
     outputs += [ffi.floats(rows + spare, a.heads * width) for width in (a.head_dim, 2)]
-    outputs += [jax.ShapeDtypeStruct(shape, np.int32) for shape in plans]
+    outputs += [ffi.ints(*shape) for shape in plans]
     constants = {"a": a, "block_size": context.block_size, "eps": config.norm_eps, "norm_offset": config.norm_offset}
     pool, out, *_ = ffi.call(attention, cpu, inputs, outputs, [pool], **constants)
     return pool, out

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from ...backend import Context
 from ...cache import FOLD, NO_SLOT, Records, RecurrentState
@@ -35,7 +34,7 @@ def mix(
     assert d is not None and context.batch is not None
     runs, counts = runs_of(context.batch)
     inputs = projected, gates, p.conv, p.a_log, p.dt_bias, p.norm, runs, counts
-    chains = jax.ShapeDtypeStruct((len(runs) + 2,), np.int32)
+    chains = ffi.ints(len(runs) + 2)
     outputs = ffi.floats(context.rows, d.value_width), ffi.floats(context.rows, d.conv_width), chains
     constants = {"d": d, "eps": context.config.norm_eps}
     pools = jax.tree.leaves(pool)

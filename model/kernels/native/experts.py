@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ...backend import Context
@@ -45,7 +44,13 @@ def mixture(
     rows, hidden = x.shape
     pairs = rows * config.chosen
     most_groups = min(config.count, pairs) + pairs // MOST_ROWS
-    outputs = ffi.floats(rows, config.chosen), _ints(rows, config.chosen), _ints(pairs), _ints(most_groups, 3), _ints(2)
+    outputs = (
+        ffi.floats(rows, config.chosen),
+        ffi.ints(rows, config.chosen),
+        ffi.ints(pairs),
+        ffi.ints(most_groups, 3),
+        ffi.ints(2),
+    )
     shares, places, sources, groups, counts = ffi.call(route, cpu, [scores, slots, p.scales], outputs, config=config)
 
     def multiply(x: jax.Array, sources: jax.Array | None, weight: Any, gate: Activation | None) -> jax.Array:
@@ -62,10 +67,6 @@ def mixture(
         gated = multiply(x, sources, p.gate_up.weight, activation)
     results = multiply(gated, None, p.down.weight, None)
     return ffi.call(add_shares, cpu, [results, slots, shares, places], [x], hidden=hidden)[0]
-
-
-def _ints(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
 def route(

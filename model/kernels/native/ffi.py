@@ -122,6 +122,10 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
+def ints(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
 def hire(cpu: Cpu) -> None:
     """Starts as many helpers as `cpu` can keep busy."""
     runtime(cpu.folder).hire((min(cpu.threads, crew.MOST_THREADS) - 1) * cpu.callers)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator
 
 import jax
-import numpy as np
 
 from ...backend import Drawing
 from . import ffi, maths, noise
@@ -23,7 +22,12 @@ _INFINITY = 0x7F800000
 def best(scores: jax.Array, allowed: jax.Array | None, cpu: Cpu) -> tuple[jax.Array, jax.Array]:
     """`Backend.greedy`."""
     rows, size = scores.shape
-    outputs = _ints(rows), jax.ShapeDtypeStruct((rows,), bool), *_winners(rows, size), ffi.floats(rows, _pieces(size))
+    outputs = (
+        ffi.ints(rows),
+        jax.ShapeDtypeStruct((rows,), bool),
+        *_winners(rows, size),
+        ffi.floats(rows, _pieces(size)),
+    )
     tokens, finite, *_ = ffi.call(greedy, cpu, [scores, allowed], outputs, size=size)
     return tokens, finite
 
@@ -32,13 +36,9 @@ def drawn(scores: jax.Array, best: jax.Array, drawing: Drawing, cpu: Cpu) -> tup
     """`Backend.draw`."""
     rows, size = scores.shape
     lists = ffi.floats(rows, 2, ceil_div(size, LANES), LANES)
-    outputs = _ints(rows), ffi.floats(rows), *_winners(rows, size), lists
+    outputs = ffi.ints(rows), ffi.floats(rows), *_winners(rows, size), lists
     tokens, floors, *_ = ffi.call(draw, cpu, [scores, best, *drawing], outputs, size=size)
     return tokens, floors
-
-
-def _ints(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, np.int32)
 
 
 def _pieces(size: int) -> int:
@@ -47,7 +47,7 @@ def _pieces(size: int) -> int:
 
 def _winners(rows: int, size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
     """Room for the value and the id of each piece's best."""
-    return ffi.floats(rows, _pieces(size)), _ints(rows, _pieces(size))
+    return ffi.floats(rows, _pieces(size)), ffi.ints(rows, _pieces(size))
 
 
 def _vectors_of(k: Kernel, piece: Value, size: int) -> Iterator[Lanes]:
