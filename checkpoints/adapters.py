@@ -14,7 +14,7 @@ from ..model.base.errors import CheckpointError, brief, explain
 from ..model.config import ModelConfig
 from ..model.weights.adapters import Factors, adaptable
 from .files import ADAPTER_CONFIG, Source, read_json
-from .names import is_unused, own_name
+from .names import is_of_tower, is_unused, own_name
 from .stores import FLOATS, Entry, SafetensorsStore
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -37,6 +37,7 @@ _MOST_REPEATS = 4  # in a pattern
 class Adapter:
     factors: dict[str, Factors]  # by the name of the matrix
     digest: bytes  # of those
+    adapts_tower: bool = False  # which is left out, so it serves text alone
 
     @property
     def rank(self) -> int:
@@ -96,8 +97,11 @@ def read_adapter(source: Source, config: ModelConfig, most_rank: int) -> Adapter
     store = SafetensorsStore([weights_path])
     targets = _targets(config)
     factors: dict[str, Factors] = {}
+    adapts_tower = False
     for module, entries in _by_module(store.entries).items():
         name = own_name(f"{module}.weight")
+        if is_of_tower(name) and "B" in entries and not adapts_tower:
+            adapts_tower = bool(store.read(entries["B"]).any())  # it stays zero in training on text
         if is_unused(name, config):
             continue
         if name not in targets:
@@ -121,7 +125,7 @@ def read_adapter(source: Source, config: ModelConfig, most_rank: int) -> Adapter
     digest = hashlib.sha256()
     for name, (a, b) in sorted(factors.items()):
         digest.update(f"{name} {len(a)}".encode() + a.tobytes() + b.tobytes())
-    return Adapter(factors, digest.digest())
+    return Adapter(factors, digest.digest(), adapts_tower)
 
 
 def _read_settings(path: Path) -> _Settings:

@@ -38,15 +38,15 @@ class Checkpoint:
 def locate_model(model: str, revision: str | None, hub: Hub | None, with_tokenizer: bool = True) -> Source:
     """A folder, a Hub model or a GGUF file."""
     hub = hub or Hub()
-    if not (paths := choice.find_files(model, revision, hub)):
+    if not (found := choice.find_files(model, revision, hub)):
         source = locate(model, revision, hub)
         if not source.repository or source.small_files("*.json"):
             return source
-        if not (paths := choice.from_hub(model, None, revision, hub)):
+        if not (found := choice.from_hub(model, None, revision, hub)):
             return source
     from .gguf.source import open_source  # the package is slow to import
 
-    return open_source(paths, with_tokenizer)
+    return open_source(found, hub, with_tokenizer)
 
 
 def open_checkpoint(

@@ -68,6 +68,8 @@ class Source:
     # A GGUF file stands in for the folder. It has these parts, and its small files are made from its keys.
     weights: tuple[Path, ...] = ()
     made: Mapping[str, bytes] | None = field(default=None, compare=False, repr=False)
+    projectors: tuple[Path, ...] = field(default=(), compare=False)  # the mmproj files beside it, fetched or not
+    repository_of_projectors: str | None = field(default=None, compare=False)
 
     @functools.cached_property
     def _contents(self) -> dict[str, bytes]:

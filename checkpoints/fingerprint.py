@@ -17,7 +17,7 @@ def fingerprint(source: Source, weights: Iterable[Path] = ()) -> str:
     small = source.small_files(*SMALL_FILES, MORE_TEMPLATES)
     hashes = [f"{Path(name).name} {hashlib.sha256(data).hexdigest()}" for name, data in small.items()]
     if not source.has(MANIFEST):  # a manifest has each tensor's checksum
-        hashes += [f"{path.name} {_sha256(path)}" for path in weights]
+        hashes += [f"{path.name} {sha256_of(path)}" for path in weights]
     return _joined(hashes)
 
 
@@ -39,7 +39,7 @@ def digest(arrays: Iterable[ArrayLike]) -> str:
     return whole.hexdigest()[:32]
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     stored = Path(os.path.realpath(path))
     if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
         return stored.name  # the Hub's cache names a large file for its SHA-256

@@ -36,8 +36,9 @@ _STORED = {
     ),
     "gemma4": ((r"\.mlp\.experts\.", ".experts."), (r"\.mlp\.gate\.", ".router.proj.")),
 }
-# The towers for images and sound, and the draft head. They aren't loaded, and whatever is saved keeps them.
-_SPARE = re.compile(r"(visual|mtp|(vision|audio)_tower|multi_modal_projector|vision_embedder|embed_(vision|audio))\.")
+_TOWER = re.compile(r"(visual|vision_model|connector)\.")
+# The towers for images and sound, and the draft head. They are no part of the language model, and a save keeps them.
+_SPARE = re.compile(r"(mtp|(vision|audio)_tower|multi_modal_projector|vision_embedder|embed_(vision|audio))\.")
 _ROPE_TABLE = re.compile(r"layers\.\d+\.self_attn\.rotary_emb\.inv_freq$")  # of old Llama saves
 _KEYS_OR_VALUES = re.compile(r"layers\.(\d{1,4})\.self_attn\.[kv]_(proj|norm)\.")
 
@@ -57,11 +58,17 @@ def stored_name(name: str, family: str, multimodal: bool) -> str:
         return name if is_spare(name) else f"language_model.{'' if name.startswith('lm_head.') else 'model.'}{name}"
     if name.startswith(("lm_head.", "mtp.")):
         return name
-    return f"model.language_model.{name}" if multimodal and not is_spare(name) else f"model.{name}"
+    scope = "text_model" if family in ("idefics3", "smolvlm") else "language_model"
+    return f"model.{scope}.{name}" if multimodal and not is_spare(name) else f"model.{name}"
 
 
 def is_spare(name: str) -> bool:
-    return bool(_SPARE.match(name))
+    return is_of_tower(name) or bool(_SPARE.match(name))
+
+
+def is_of_tower(name: str) -> bool:
+    """Of a vision tower that headrace runs."""
+    return bool(_TOWER.match(name))
 
 
 def is_unused(name: str, config: ModelConfig) -> bool:

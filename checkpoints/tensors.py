@@ -25,7 +25,7 @@ from . import fp8, native
 from .checkpoint import Checkpoint
 from .files import Source
 from .fp8 import Fp8Module, Int8Module
-from .names import is_spare, is_unused, own_name
+from .names import is_of_tower, is_spare, is_unused, own_name
 from .native import NativeModule
 from .packed import SUFFIXES, PackedModule
 from .schemes import Scheme
@@ -157,8 +157,20 @@ class Tensors:
 
     def spare(self) -> Iterator[tuple[str, np.ndarray]]:
         """The tensors that the text model doesn't use, and that whatever is saved keeps."""
-        for name, entry in self._spare.items():
-            yield name, self._fp8[name].decode().astype(jnp.bfloat16) if name in self._fp8 else self._store.read(entry)
+        return ((name, self.read_spare(name)) for name in self._spare)
+
+    @property
+    def has_tower(self) -> bool:
+        return any(map(is_of_tower, self._spare))
+
+    @property
+    def spare_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: entry.shape for name, entry in self._spare.items()}
+
+    def read_spare(self, name: str) -> np.ndarray:
+        if name in self._fp8:
+            return self._fp8[name].decode().astype(jnp.bfloat16)
+        return self._store.read(self._spare[name])
 
     def fetcher(self, form: WeightFormat) -> Fetch:
         def fetch(spec: Spec) -> OnHost:

@@ -20,7 +20,7 @@ from ..model.weights.matrices import OnHost, Packed, Rows
 from ..model.weights.params import Params
 from ..model.weights.specs import EMBEDDING, HEAD, Spec, arrays, describe, specs
 from ..model.weights.turns import TurnKind
-from .names import is_unused, own_name
+from .names import is_of_tower, is_unused, own_name
 
 _FLAX_NAMES = {"kernel": "weight", "embedding": "weight", "scale": "weight"}
 # What torch's wrappers for compiling, sharding and recomputing put into names.
@@ -34,6 +34,7 @@ class WeightTree:
         """A `partial` one may lack any of the tensors."""
         self._config = config
         self._where: dict[str, tuple[Spec, Any, bool]] = {}  # by tensor: what holds it, and whether as Flax does
+        self._tower: dict[str, object] = {}
         self._given = isinstance(tree, Params)  # anything, even what the language model has no use for
         if isinstance(tree, Params):
             if tree.config != config:
@@ -78,8 +79,14 @@ class WeightTree:
                 self._add(spec, given, array.reshape(spec.shape) if spec.experts else array, False)
             elif "lora_" in name or ".base_layer." in name:
                 raise CheckpointError(f"{brief(given, 200)} is PEFT's; merge the adapter first, or use lora_request")
+            elif is_of_tower(name):
+                self._tower[name] = _from_torch(given, array)
             elif not is_unused(name, self._config):
                 raise CheckpointError(f"this model has no weight {brief(given, 200)}; use Hugging Face's names")
+
+    def tower_tensors(self) -> dict[str, np.ndarray]:
+        """Copies on the host of any that it has of a vision tower. They are checked when an image comes."""
+        return {name: np.array(array) for name, array in self._tower.items()}
 
     def has(self, name: str) -> bool:
         return name in self._where or (name == HEAD and self._config.tied_head and EMBEDDING in self._where)

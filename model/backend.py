@@ -15,16 +15,18 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 from jax.typing import DTypeLike
 
-from .cache import CPU_BLOCK_SIZE, GPU_BLOCK_SIZE, Batch, RecurrentState, Replay, live_rows
+from .cache import CPU_BLOCK_SIZE, GPU_BLOCK_SIZE, Batch, RecurrentState, Replay, Rotary, live_rows
 from .config import Activation, AttentionConfig, LayerConfig, ModelConfig
 from .weights.adapters import NO_ADAPTER
 from .weights.formats import WeightFormat
 from .weights.matrices import Plain, Weight
 from .weights.params import Attention, DeltaNet, Experts, Linear, LowRank
+from .weights.tower import Affine, LayerNorm
 
 # How a program repeats its steps. On a GPU, XLA waits for the host at each loop or conditional that data decides,
 # unless that lies in a CUDA graph.
@@ -247,6 +249,33 @@ class Backend(ABC):
     ) -> tuple[RecurrentState | None, jax.Array]:
         """Like `attention`, for the partials of `p.qkvz`. Returns the pool and [rows, value width]."""
 
+    # A vision tower's operations
+
+    def for_tower(self, exact: bool) -> "Backend":
+        """The one that runs a tower. Unless it is to be `exact`, it may round by less than bfloat16 would."""
+        return self
+
+    def lay_out_tower(self, weight: jax.Array, dtype: DTypeLike) -> Weight:
+        """A float32 matrix as `affine` wants it, beside a language model of that dtype."""
+        return weight.astype(dtype)
+
+    @abstractmethod
+    def affine(
+        self,
+        x: jax.Array,
+        p: Affine,
+        live: jax.Array,
+        *,
+        norm: LayerNorm | None = None,
+        activation: Activation | None = None,
+        onto: jax.Array | None = None,
+    ) -> jax.Array:
+        """activation(norm(x) times the matrix, plus its bias). It is float32 if it is added `onto` a stream."""
+
+    @abstractmethod
+    def full_attention(self, qkv: jax.Array, live: jax.Array) -> jax.Array:
+        """qkv: [rows, 3, heads, dim]. Every live row sees all of them. Returns [rows, heads * dim]."""
+
     # The sampler's operations, each along the rows of float32 [rows, n]
 
     @abstractmethod
@@ -302,13 +331,13 @@ class Context(struct.PyTreeNode):
     ) -> "Context":
         """`layer` is by default the model's first."""
         layer = layer or config.layers[0]
-        rotation = _rotation(layer, batch.positions, max_len, backend)
+        rotation = _rotation(layer, batch.rotary or Rotary((batch.positions,)), max_len, backend)
         rows = len(batch.positions)
         return Context(batch, table, rotation, live_rows(batch.slots), rows, config, layer, backend, block_size)
 
     @staticmethod
     def of_sequence(config: ModelConfig, length: int, backend: Backend, layer: LayerConfig) -> "Context":
-        rotation = _rotation(layer, jnp.arange(length), length, backend)
+        rotation = _rotation(layer, Rotary((jnp.arange(length),)), length, backend)
         return Context(None, None, rotation, None, length, config, layer, backend, backend.block_size)
 
     @property
@@ -325,7 +354,13 @@ class Context(struct.PyTreeNode):
         return self.backend.add_low_rank(y, x, layer.low_rank, places[: len(x)])
 
 
-def _rotation(layer: LayerConfig, positions: jax.Array, max_len: int, backend: Backend) -> tuple[jax.Array, ...]:
+def _rotation(layer: LayerConfig, rotary: Rotary, max_len: int, backend: Backend) -> tuple[jax.Array, ...]:
     if not isinstance(layer.mixer, AttentionConfig):
         return ()
-    return backend.rotation(layer.mixer.for_context(max_len), positions)
+    by_axis = [backend.rotation(layer.mixer.for_context(max_len), positions) for positions in rotary.positions]
+    cos, sin = by_axis[0]
+    for axis, (own_cos, own_sin) in enumerate(by_axis[1:], start=1):
+        own = np.array(rotary.axes) == axis
+        cos = jnp.where(own, own_cos, cos)
+        sin = jnp.where(own, own_sin, sin)
+    return cos, sin

@@ -126,6 +126,13 @@ class Replay(struct.PyTreeNode):
     first: jax.Array
 
 
+class Rotary(struct.PyTreeNode):
+    """The positions by which RoPE turns each row, where images make them differ from the rows' places in the cache."""
+
+    positions: tuple[jax.Array, ...]  # int32 [rows], for each axis
+    axes: tuple[int, ...] = struct.field(pytree_node=False, default=())  # each rotary pair's, if there are several
+
+
 class Batch(struct.PyTreeNode):
     """The rows of one step, packed densely: decoding rows, then prompt tokens, then padding."""
 
@@ -136,6 +143,7 @@ class Batch(struct.PyTreeNode):
     decodes: jax.Array  # int32 []: how many rows are decoding
     blocks: Blocks | None = None  # None in a decode step
     runs: Runs | None = None  # None if each decoding row is a sequence of its own. A batch with runs has no blocks
+    rotary: Rotary | None = None  # None: RoPE turns by `positions`
 
     def decoding(self, most: int) -> Runs:
         """`most` is the number of slots."""

@@ -41,6 +41,8 @@ class Sequence:
     salt: bytes | None = None  # sequences with equal salts share prefixes. None shares nothing
     reusable: int | None = None  # the most positions that it may take from others. Unset: all but the last
     likely_branch: int = 0  # a position from which a later prompt is expected to differ
+    # By position: what else decides the states from there on, such as an image's pixels.
+    marks: dict[int, bytes] = field(default_factory=dict)
     group: object = None  # sequences of different groups never run together. None runs with any
     adapter: bytes | None = None  # names its LoRA adapter
     probed: bool = False  # a call that has it drafts nothing

@@ -1,6 +1,6 @@
 """Who holds each page and slot, and which prefixes the idle ones still remember.
 
-A block's key is a hash of every token up to its end, so equal keys mean equal contents. An entry is made when its work
+A block's key is a hash of every token and image up to its end, so equal keys mean equal contents. An entry is made when its work
 is planned, not when it has run: calls, and the blocks within a call, run in the order in which they were planned.
 
 On a CPU a page or slot costs memory from its first write. So those that have been used go out before the others, and
@@ -12,7 +12,7 @@ import operator
 import sys
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from .plan import Sequence
 
@@ -22,10 +22,12 @@ def blocks_behind(window: int, block_size: int) -> int:
     return -(-(window - 1) // block_size)
 
 
-def extend_keys(keys: list[bytes], salt: bytes, tokens: list[int], block_size: int) -> None:
+def extend_keys(keys: list[bytes], salt: bytes, tokens: list[int], marks: Mapping[int, bytes], block_size: int) -> None:
     """Brings `keys` up to one for each whole block of `tokens`."""
     for start in range(len(keys) * block_size, len(tokens) - block_size + 1, block_size):
         block = array("i", tokens[start : start + block_size]).tobytes()
+        if marks:
+            block += b"".join(marks.get(position, b"") for position in range(start, start + block_size))
         keys.append(hashlib.blake2b(block, key=keys[-1] if keys else salt, digest_size=16).digest())
 
 

@@ -16,11 +16,22 @@ from .pools import PagePool, SlotPool, extend_keys
 # While a request waits for memory, later ones that need less may be admitted first. After this many have, no more are.
 # A request that was preempted is never overtaken.
 _MOST_OVERTAKES = 8
+_MOST_UNREADY = 64  # requests that wait for their images, past which it looks for one that can start
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, draft_lengths: Callable[[list[Sequence]], list[int]] | None = None) -> None:
-        """`draft_lengths` chooses one, below the block size, for each sequence of a decode call."""
+    def __init__(
+        self,
+        limits: Limits,
+        draft_lengths: Callable[[list[Sequence]], list[int]] | None = None,
+        images_ready: Callable[[Sequence, int], bool] = lambda sequence, start: True,
+    ) -> None:
+        """`draft_lengths` chooses one, below the block size, for each sequence of a decode call.
+
+        `images_ready` says whether a sequence's images from a position on are encoded, and else sees to it.
+        """
+        self._images_ready = images_ready
+        self._unready = 0  # of the sequences that the last plan came across
         self.limits = limits
         self._draft_lengths = draft_lengths
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # an ordered set, oldest first
@@ -130,11 +141,15 @@ class Scheduler:
         """The first chunks of waiting prompts."""
         chunks = []
         passed: list[Sequence] = []  # those that memory has no room for
-        while len(passed) < min(len(self.waiting), _MOST_OVERTAKES) and len(self.running) < self.limits.slots:
-            sequence = next(itertools.islice(self.waiting, len(passed), None))
-            if self._another_group_runs(sequence) or self._adapter_must_wait(sequence):
+        self._unready = 0
+        while len(passed) < _MOST_OVERTAKES and self._unready < _MOST_UNREADY and len(self.running) < self.limits.slots:
+            sequence = next(itertools.islice(self.waiting, len(passed) + self._unready, None), None)
+            if sequence is None or self._another_group_runs(sequence) or self._adapter_must_wait(sequence):
                 break
             shared, cached_blocks = self._find_prefix(sequence)
+            if not self._images_ready(sequence, shared * self.limits.block_size):
+                self._unready += 1
+                continue
             room = self._room(budget, sequence, shared, spare=len(self.running))
             count = self._chunk_size(len(sequence.tokens) - shared * self.limits.block_size, room)
             if not count:
@@ -177,7 +192,7 @@ class Scheduler:
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         if sequence.salt is None:
             return []
-        extend_keys(sequence.keys, sequence.salt, sequence.tokens, self.limits.block_size)
+        extend_keys(sequence.keys, sequence.salt, sequence.tokens, sequence.marks, self.limits.block_size)
         positions = len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable
         return sequence.keys[: positions // self.limits.block_size]
 
@@ -261,6 +276,8 @@ class Scheduler:
         return budget - budget % self.limits.block_size if self.limits.chunked_prefill else 0
 
     def _decode_steps(self, decoding: list[Sequence]) -> int:
+        if self._unready:  # they take turns with the encoder, as they would with a long prompt
+            return 1
         left = [sequence.unplanned for sequence in decoding]
         # While prompts wait, the call ends when the first row does, which may let one in.
         steps = min(self.limits.decode_steps, min(left) if self.waiting else max(left))
@@ -321,7 +338,7 @@ class Scheduler:
         if sequence.salt is not None and sequence.prefilled and not self.limits.recurrent:
             # The next turn of a conversation begins with this output. Its last token was never run.
             known = len(sequence.keys)
-            extend_keys(sequence.keys, sequence.salt, sequence.tokens[:-1], self.limits.block_size)
+            extend_keys(sequence.keys, sequence.salt, sequence.tokens[:-1], sequence.marks, self.limits.block_size)
             for pool, block in itertools.product(self.pools, range(known, len(sequence.keys))):
                 pool.remember(sequence, block)
         for pool in self.pools:

@@ -23,11 +23,13 @@ from .spellings import respelled
 log = logging.getLogger("headrace")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # `--help` begins with those of these that a command has.
 _COMMON = (
     "model",
     "prompt",
+    "image",
     "input",
     "output",
     "tasks",
@@ -233,6 +235,9 @@ def model_name(values: Values) -> str:
     if values.model is not None:
         return values.model
     random = "random_weights" in values and values.random_weights
+    has_images = any(flag in values and values[flag].value for flag in ("image", "image_column"))
     name = REFERENCE_MODEL if random else DEFAULT_MODEL
+    if has_images:
+        name = DEFAULT_IMAGE_MODEL
     log.info("No --model given, so using %s%s", "the shape of " if random else "", name)
     return name

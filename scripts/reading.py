@@ -1,13 +1,18 @@
-"""Reads the text that a user gives a command, from a file or from stdin."""
+"""Reads the text and the images that a user gives a command, from a file or from stdin."""
 
+import base64
 import errno
 import json
+import mimetypes
 import os
 import select
 import sys
+from pathlib import Path
 from typing import BinaryIO
 
 from ..engine import RequestError
+from ..engine.images import sources
+from ..engine.images.decoding import decoded
 from ..model.base.errors import brief
 
 MAX_BYTES = 64 << 20
@@ -33,6 +38,19 @@ def read_file(path: str) -> str:
             return text_of(file, path)
     except OSError as error:
         raise RequestError(f"can't read {brief(path, 200)}: {error.strerror}") from None
+
+
+def image_url(name: str) -> str:
+    """A file becomes a data: URL, so that a conversation outlasts it."""
+    if sources.scheme_of(name) in ("data", "http", "https"):
+        return name
+    path = sources.path_of(name) if sources.scheme_of(name) else Path(os.path.expanduser(name))
+    data = sources.read_file(path)
+    try:
+        decoded(sources.ImageFiles(None, ()).read(data))
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}") from None
+    return f"data:{mimetypes.guess_type(path)[0] or 'image/png'};base64,{base64.b64encode(data).decode()}"
 
 
 def read_stdin() -> str:

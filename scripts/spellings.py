@@ -20,6 +20,7 @@ _SWITCH = re.compile(r"(enable|disable|trust|enforce|use|skip|allow)_.*|.*_only|
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _SPACED = re.compile(r"(--?[A-Za-z][\w.-]*)\s+(.*)")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
+_BY_MEDIA = "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs"  # vLLM takes these a key at a time too
 _MOST_FLAGFILES = 100
 _VLLM = Table(*vllm_arguments.ENGINE.fates, *vllm_arguments.SERVER.fates)
 
@@ -29,6 +30,7 @@ def respelled(values: flags.FlagValues, arguments: Sequence[str], *, vllm: bool)
     words = list(arguments)
     own: list[str] = []
     foreign: dict[str, object] = {}
+    by_key: dict[str, object] = {}
     files_read = itertools.count()
     while words:
         if not (found := _FLAG.fullmatch(word := words.pop(0))):
@@ -42,13 +44,19 @@ def respelled(values: flags.FlagValues, arguments: Sequence[str], *, vllm: bool)
         if not given and words and (name == "flagfile" or (name in values and not values[name].boolean)):
             given = [words.pop(0)]
         is_foreign = vllm and not (name == "flagfile" or name in values or name.removeprefix("no") in values)
-        if name == "lora_modules" or (is_foreign and not given and not _SWITCH.fullmatch(name)):
+        is_by_key = "." in name and name.partition(".")[0] in _BY_MEDIA and name.partition(".")[0] in values
+        several = name == "lora_modules" or (vllm and name == "allowed_media_domains") or (is_by_key and not given)
+        if several or (is_foreign and not given and not _SWITCH.fullmatch(name)):
             while words and not _FLAG.fullmatch(words[0]):
                 given.append(words.pop(0))
         if name == "flagfile":
             if next(files_read) == _MOST_FLAGFILES:
                 raise OptionError(f"the flagfile {given[0]} includes itself, or there are more than {_MOST_FLAGFILES}")
             words[:0] = _flagfile("".join(given), set(values))
+        elif is_by_key:
+            _set_within(by_key, name.split("."), _parsed(" ".join(given)))
+        elif name == "limit_mm_per_prompt" and re.fullmatch(r"(\w+=\d+,?)+", "".join(given)):  # its older form
+            by_key[name] = {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", given[0])}
         elif is_foreign:
             name = name.partition(".")[0] if name.partition(".")[0] in _VLLM else name  # one key of a JSON flag
             foreign[name] = _parsed(given[0]) if len(given) == 1 else given or True
@@ -62,7 +70,15 @@ def respelled(values: flags.FlagValues, arguments: Sequence[str], *, vllm: bool)
     refuse_all(refusals + unknown(translated, dict.fromkeys(values), prefix="--"))
     if foreign and not (named or alone):  # one of them may have taken it for its value
         raise OptionError("give the model first, or with --model")
-    return own + [f"--{name}={json.dumps(value)}" for name, value in translated.items()]
+    return own + [f"--{name}={json.dumps(value)}" for name, value in (translated | by_key).items()]
+
+
+def _set_within(mapping: dict[str, object], keys: list[str], value: object) -> None:
+    for key in keys[:-1]:
+        if not isinstance(inner := mapping.get(key), dict):
+            inner = mapping[key] = {}
+        mapping = inner
+    mapping[keys[-1]] = value
 
 
 def _flagfile(path: str, known: Container[str]) -> list[str]:

@@ -26,7 +26,7 @@ MAY_IMPORT = {
 ORDERS = {
     "engine": [
         ["common"],
-        ["text", "device"],
+        ["text", "images", "device"],
         ["core"],
         ["llm", "openai", "inputs"],
         ["async_llm"],
@@ -40,7 +40,7 @@ ORDERS = {
         ["backend"],
         ["kernels"],
         ["layers"],
-        ["decoder"],
+        ["decoder", "vision"],
         ["backends", "mtp"],
         ["pure"],
         ["__init__"],

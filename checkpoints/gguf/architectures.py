@@ -177,7 +177,6 @@ def _hybrid(m: _Model, model_type: str, name: str) -> Json:
     keys = m.keys
     for key in ("attention.recurrent_layers", "full_attention_interval"):  # the tensors say which layers are which
         keys.expect(key)
-    keys.expect("rope.dimension_sections")  # text has one position on all axes
     value_heads = keys.need("ssm.time_step_rank", int)
     settings: Json = m.usual(model_type, name) | {
         "layer_types": [LINEAR if m.has(f"blk.{index}.ssm_out.weight") else FULL for index in range(m.layers)],
@@ -189,6 +188,8 @@ def _hybrid(m: _Model, model_type: str, name: str) -> Json:
         "mtp_num_hidden_layers": m.draft_layers,
     }
     settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    if sections := keys.get("rope.dimension_sections", list[int]):
+        settings["rope_parameters"]["mrope_section"] = sections[:3]
     return settings
 
 

@@ -6,9 +6,10 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ...model.base.errors import CheckpointError, brief
-from ..files import Hub, download, listed_files
+from ..files import Hub, Source, download, listed_files
 
 log = logging.getLogger("headrace")
 
@@ -17,10 +18,18 @@ _ANY_GGUF = "*.[gG][gG][uU][fF]"
 _USUAL_TAGS = "Q4_K_M", "Q8_0"
 _NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-", re.IGNORECASE)  # towers, statistics and drafters
 _MOST_SHOWN = 12
+_PRECISIONS = "bf16", "f16", "fp16", "f32", "fp32", "q8_0"  # of a projector, from the most wanted
+_NO_NAME = re.compile(rf"mmproj|model|gguf|{'|'.join(_PRECISIONS)}|[^a-z0-9]")
 
 
-def find_files(model: str, revision: str | None, hub: Hub) -> list[Path] | None:
-    """All the parts of one model, fetched if need be. None if the name is not of that kind."""
+class GgufFiles(NamedTuple):
+    parts: list[Path]  # of one model
+    projectors: list[Path]  # those on the Hub are not fetched yet
+    repository: str | None = None
+
+
+def find_files(model: str, revision: str | None, hub: Hub) -> GgufFiles | None:
+    """The model's parts are fetched if need be. None if the name is not of that kind."""
     path = Path(os.path.expanduser(model))
     name, tag = model, None
     if not os.path.exists(path) and (found := re.fullmatch(r"(.+):([\w.-]+)", model)):
@@ -30,19 +39,57 @@ def find_files(model: str, revision: str | None, hub: Hub) -> list[Path] | None:
         paths = _on_disk(path, tag)
         if paths and revision is not None:
             raise CheckpointError(f"revision applies to Hub models, and {model} is on disk; leave it unset")
-        return paths
+        if not paths:
+            return None
+        folders = dict.fromkeys([paths[0].parent, *[path.absolute()] * path.is_dir()])
+        beside = (file for folder in folders for file in sorted(folder.glob(_ANY_GGUF)))
+        return GgufFiles(paths, [file for file in beside if _is_projector(file.name)])
     repository = re.sub(r"^(https://)?(hf|huggingface)\.co/", "", name)
     if repository.count("/") != 1 or repository.startswith((".", "/", "~")):
         return None
     return from_hub(repository, tag, revision, hub) if tag or "gguf" in repository.lower() else None
 
 
-def from_hub(repository: str, tag: str | None, revision: str | None, hub: Hub) -> list[Path] | None:
+def from_hub(repository: str, tag: str | None, revision: str | None, hub: Hub) -> GgufFiles | None:
     """A repository holds many sizes, and only the one is fetched."""
-    if not (names := _chosen(listed_files(repository, revision, hub), tag, repository)):
+    listed = listed_files(repository, revision, hub)
+    if not (names := _chosen(listed, tag, repository)):
         return None
     folder = download(repository, revision, list(map(glob.escape, names)), hub)
-    return [folder / name for name in names]
+    projectors = [folder / name for name in listed if _is_projector(name) and "/" not in name]
+    return GgufFiles([folder / name for name in names], projectors, repository)
+
+
+def _is_projector(name: str) -> bool:
+    return "mmproj" in name.lower() and name.lower().endswith(".gguf")
+
+
+def chosen_projector(source: Source) -> Path:
+    """A folder may hold several models' projectors, so its name must be part of the model's, or name no model."""
+
+    def named(path: Path) -> str:
+        return _NO_NAME.sub("", path.name.lower())
+
+    def rank(path: Path) -> tuple[int, int]:
+        precision = next((i for i, each in enumerate(_PRECISIONS) if each in path.name.lower()), len(_PRECISIONS))
+        return -len(named(path)), precision
+
+    fitting = [path for path in source.projectors if named(path) in named(source.folder)]
+    if not fitting and not source.repository_of_projectors:
+        raise CheckpointError(
+            f"{source.projectors[0].name} seems to belong to another model than {source.folder.name}; "
+            f"if it is this one's, rename it to mmproj-{source.folder.name}"
+        )
+    return min(fitting or source.projectors, key=rank)
+
+
+def projector_of(source: Source) -> Path:
+    """Fetched if need be."""
+    path = chosen_projector(source)
+    if source.repository_of_projectors and not path.exists():
+        log.info("Downloading %s, for images", path.name)
+        download(source.repository_of_projectors, path.parent.name, [glob.escape(path.name)], source.hub)
+    return path
 
 
 def _on_disk(path: Path, tag: str | None) -> list[Path] | None:

@@ -51,6 +51,7 @@ class _Recipe(NamedTuple):
     seed: int
     input_format: str | None
     legacy: bool = False
+    input_folder: str | None = None
 
 
 class Generate:
@@ -69,7 +70,7 @@ class Generate:
                     f"its copy of {recipe.model} differs from the driver's; give every node the same files"
                 )
             settings = SamplingParams(**recipe.defaults), BatchOptions(**recipe.options)
-            self._replica = Replica(engine, Interpreter(opened, *settings, recipe.seed))
+            self._replica = Replica(engine, Interpreter(opened, *settings, recipe.seed, recipe.input_folder))
         except Exception as error:  # raised here, Ray would start the worker again and again
             self._refusal = str(error) if isinstance(error, HeadraceError) else repr(error)
 
@@ -155,7 +156,8 @@ class RayJob(Job):
         engine = self._engine_options(store).settings()
         where = opened.name, os.getcwd(), engine, model_identity(opened)
         self._check_unchanged(stamp(weights_of(opened)))
-        return _Recipe(*where, defaults, self._options.settings(), self._seed, self._reader.format, opened.legacy)
+        reading = self._reader.format, opened.legacy, self._folder
+        return _Recipe(*where, defaults, self._options.settings(), self._seed, *reading)
 
     def _results(self, ray: Any, blocks: list[Any], recipe: _Recipe, placement: dict[str, Any]) -> Iterator[Any]:
         """Each task's results, after the facts of the engine that made them."""

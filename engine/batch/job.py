@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...checkpoints.stores import stamp
+from ...checkpoints.vision import tower_kind
 from ...model.base.errors import BatchError, OptionError, brief
 from ..common.engine_options import EngineOptions
 from ..common.interrupts import uninterrupted
@@ -29,7 +30,7 @@ from ..llm import LLM, engine_of
 from .feed import Feed
 from .identity import FILE_OPTIONS, is_legacy, job_identity, weights_of
 from .ids import Id, Ids
-from .lines import Finished, Interpreter, Line, digest, sequences_of
+from .lines import Finished, Interpreter, Line, sequences_of
 from .options import BatchOptions
 from .store import InMemory, Output, Store, is_stream
 from .template import warn_of_typed_escapes
@@ -42,6 +43,7 @@ Input = PathArgument | Iterable[Any]  # or a list of rows, or a DataFrame
 _ROUNDING = ("int8_activations", "int8_head")  # the state has what ran, and not what was asked for
 _ERRORS_SHOWN = 10
 _LINES_A_TURN = 1024  # the most that are read between two steps
+_IMAGE_LINES_A_TURN = 4  # each takes up to a second to decode
 
 
 @dataclass
@@ -115,7 +117,8 @@ class Job:
         self._params = opened.default_params.clone(**params.settings() if params else {})
         seed = secrets.randbits(64) if self._params.seed in (None, -1) else self._params.seed
         self._seed = seed or 0
-        self._interpreter = Interpreter(opened, self._params.clone(seed=None), options, self._seed)
+        self._folder = os.path.dirname(os.path.abspath(input)) if isinstance(input, str | os.PathLike) else None
+        self._interpreter = Interpreter(opened, self._params.clone(seed=None), options, self._seed, self._folder)
         self._rows = None if isinstance(input, str | os.PathLike) else MemoryReader(input, self._interpreter.reading)
         self._reader = self._new_reader()
         self._rereadable = self._rows is not None or (os.path.isfile(self._input) and self._input != "-")
@@ -139,9 +142,11 @@ class Job:
         warn_of_typed_escapes("system", options.system)
         if headless:  # its lines can only ask for embeddings
             return
-        conversational = options.chat or options.enable_thinking is not None
+        conversational = options.chat or options.image_column or options.enable_thinking is not None
         prompt = {"messages": [{"role": "user", "content": "a"}], "enable_thinking": options.enable_thinking}
         preparer = Preparer(self._opened, self._opened.checkpoint.config.max_positions)
+        if options.image_column:
+            preparer.images.check()
         preparer.prepare(prompt if conversational else [0], self._params)
 
     def _lines(self) -> Iterator[Line]:
@@ -203,6 +208,8 @@ class Job:
     def _work(self, lines: Iterator[Line], store: Output, engine: Engine | None) -> None:
         engine = engine or Engine(dataclasses.replace(self._opened, options=self._engine_options(store)))
         self._check_unchanged(engine.tensors and engine.tensors.stamp)
+        if self._options.image_column:
+            engine.preparer.images.check()
         rounding = engine.backend.rounding
         if lost := [name for name, was in (store.rounding or {}).items() if was and not rounding.get(name)]:
             log.warning("This job was free to use %s, and goes on without, so results may differ", " and ".join(lost))
@@ -291,14 +298,15 @@ class Job:
         while finished and (line := next(lines, None)) and line.record.line <= last:
             if line.record.line not in finished:
                 held.append(line)
-            elif finished[line.record.line] == int(digest(line.record), 16):
+            elif self._interpreter.is_unchanged(line.record, finished[line.record.line]):
                 del finished[line.record.line]
             else:
                 break
         if finished:
+            also = ", or its images or their settings are not" if tower_kind(self._opened.checkpoint) else ""
             raise BatchError(
                 f"can't resume {store.path}: line {min(finished)} of {self._input} is not what it was when its result "
-                "was written; restore it, or set overwrite to start again. If it had failed, set retry_failed"
+                f"was written{also}; restore it, or set overwrite to start again. If it had failed, set retry_failed"
             )
         for line in itertools.chain(held, lines):
             if str(line.id) in store.numbered:
@@ -310,7 +318,7 @@ class Job:
     def _generate(self, engine: Engine, lines: Iterator[Line], store: Output, swaps: int) -> None:
         start = time.perf_counter()
         speed = engine.speedometer()
-        preparer = Preparer(self._opened, engine.max_len, engine.preparer.headless)
+        preparer = Preparer(self._opened, engine.max_len, engine.preparer.headless, engine.preparer.images)
         with (
             Progress("Generating", self._total(), "request", done=self.summary.resumed) as progress,
             contextlib.closing(Feed(lines, in_background=not self._rereadable)) as feed,
@@ -334,13 +342,15 @@ class Job:
     def _fill(self, preparer: Preparer, slots: int, inbox: _Inbox, feed: Feed) -> list[Finished]:
         """Submits lines until as many sequences wait as can run. Returns the results of those that were refused."""
         refused: list[Finished] = []
-        while self._open_sequences <= 2 * slots and len(refused) < _LINES_A_TURN:
+        with_images = 0
+        while self._open_sequences <= 2 * slots and len(refused) < _LINES_A_TURN and with_images < _IMAGE_LINES_A_TURN:
             line = feed.take(wait=not inbox and not refused)
             if line is None:
                 break
             requests = self._interpreter.prepare(line, self._reader.format, preparer)
             if not requests:
                 refused.append(self._interpreter.finish(line, []))
+            with_images += bool(line.images)
             open_line = _OpenLine(line, len(requests))
             self._open_sequences += sequences_of(requests)
             for index, prepared in enumerate(requests):

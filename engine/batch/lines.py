@@ -24,6 +24,7 @@ from ..openai import requests, routes
 from ..openai.responses import Replier, error_code, usage
 from ..text.conversation import is_empty, is_reply, is_system
 from .ids import Id, Ids, hashed
+from .images import LineImages, with_images
 from .options import LINE_SETTINGS, PROMPT_OPTIONS, BatchOptions
 from .template import Template, cell, find_key
 
@@ -31,6 +32,7 @@ log = logging.getLogger("headrace")
 
 _SOURCES = ("prompt", "messages", "prompt_token_ids")
 _SHAREGPT = "conversations"  # the messages, in a line that has none of those
+_LIKE_IMAGES = ("image", "images", "image_path", "image_url", "picture", "photo")
 _RESULT_KEYS = frozenset(
     (
         *("id", "text", "reasoning", "reasoning_truncated", "finish_reason", "stop_reason", "token_ids", "logprobs"),
@@ -40,9 +42,9 @@ _RESULT_KEYS = frozenset(
 )
 
 
-def digest(record: InputRecord) -> str:
+def digest(record: InputRecord, images: str | None = None) -> str:
     """Of a record's content, not its bytes, so that saving the input in another way changes nothing."""
-    content = json.dumps([record.default_id, record.fields, record.error is None], sort_keys=True)
+    content = json.dumps([record.default_id, record.fields, record.error is None], sort_keys=True) + (images or "")
     return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
 
 
@@ -62,6 +64,7 @@ class Line:
     request: requests.ApiRequest | None = None
     model: str | None = None  # the adapter's name, if it has one
     final_reply: dict[str, Any] | None = None  # the message that `drop_final_reply` took off
+    images: str | None = None  # their digest, once they have been read
 
 
 class Finished(NamedTuple):
@@ -70,7 +73,11 @@ class Finished(NamedTuple):
 
 
 class Interpreter:
-    def __init__(self, opened: OpenedModel, defaults: SamplingParams, options: BatchOptions, seed: int) -> None:
+    def __init__(
+        self, opened: OpenedModel, defaults: SamplingParams, options: BatchOptions, seed: int, folder: str | None = None
+    ) -> None:
+        """`folder` is the input's."""
+        self._images = LineImages(opened, options.image_column, folder)
         self._opened = opened
         self._model = opened.name
         self._defaults = defaults
@@ -81,7 +88,9 @@ class Interpreter:
         self._legacy = opened.legacy
         self._template = None
         if options.template is not None:
-            self._template = Template(options.template, opened.tokenizer.markup, self._legacy)
+            self._template = Template(
+                options.template, opened.tokenizer.markup, self._legacy, bool(options.image_column)
+            )
         self._builds_prompt = bool(self._template or options.prompt_column)
 
     @property
@@ -89,9 +98,13 @@ class Interpreter:
         options = self._options
         wanted = [[options.prompt_column]] if options.prompt_column else [[name] for name in (*_SOURCES, _SHAREGPT)]
         also_read = options.id_column or "id", *(options.setting_columns or ())
-        return Reading(
-            self._template.wanted if self._template else wanted, also_read, options.quoting, options.sheet, self._legacy
-        )
+        needed = [options.image_column] if options.image_column else []
+        sets = [[*columns, *needed] for columns in (self._template.wanted if self._template else wanted)]
+        return Reading(sets, also_read, options.quoting, options.sheet, self._legacy, options.image_column)
+
+    def is_unchanged(self, record: InputRecord, recorded: int) -> bool:
+        """Since its result was written. That of a line which was refused doesn't cover its images."""
+        return recorded == int(digest(record), 16) or recorded == int(digest(record, self._images.digest(record)), 16)
 
     def _is_data(self, input_format: str | None) -> bool:
         """As against requests: whether a record is the user's own, whose columns may have any names."""
@@ -154,14 +167,20 @@ class Interpreter:
             if len(request.prompts) * request.params.n > MAX_COMPLETIONS:
                 raise RequestError(f"it asks for more than the limit of {MAX_COMPLETIONS} outputs")
             adapter = self._adapter_of(line, input_format)
+            images = self._images.of_column(line.record)
+            images_digest = self._images.digest(line.record)
             prepared = []
             for index, prompt in enumerate(request.prompts):
                 prompt = self._with_chat_options(line, prompt) if request.pooling is None else prompt
+                if images:
+                    assert isinstance(prompt, Mapping)
+                    prompt = with_images(prompt, images)
                 params = request.params
                 if params.seed in (None, -1):
                     seed = int.from_bytes(hashed(f"{self._seed} {index} {line.id}")[:8])
                     params = params.model_copy(update={"seed": seed})
                 prepared.append(request.prepare(preparer, prompt, params, adapter))
+            line.images = images_digest
             return prepared
         except HeadraceError as error:
             line.error = line.error or str(error)
@@ -212,6 +231,8 @@ class Interpreter:
                 self._take(line, name, line.carried[key], input_format)
                 if named is None and input_format not in (*TABLES_OF_TEXT, "parquet"):
                     del line.carried[key]
+            elif name in _LIKE_IMAGES and self._images.possible and not self._options.image_column:
+                self._say_once(key, f"The model doesn't see the column {brief(key)}; if it should, set image_column")
             elif named is None and len(self._said) < 1000 and key not in self._said:
                 self._say_once(key, _note_on_data(key, is_data=not settings))
         if self._template:
@@ -244,7 +265,7 @@ class Interpreter:
             raise RequestError("it has no prompt or messages; set prompt_column if the prompt has another name")
         prompt = {key: fields[key] for key in _SOURCES if key in fields}
         prompt |= {key: fields[key] for key in PROMPT_OPTIONS if not is_empty(fields.get(key))}
-        if self._options.chat and "messages" not in prompt and "prompt" in prompt:
+        if (self._options.chat or self._options.image_column) and "messages" not in prompt and "prompt" in prompt:
             prompt["messages"] = [{"role": "user", "content": prompt.pop("prompt")}]
         return requests.make_request("", [prompt], fields, self._defaults)
 
@@ -296,7 +317,7 @@ class Interpreter:
         failures = [output.stop_reason for r in results for output in r.outputs if output.finish_reason == "error"]
         line.error = line.error or next(map(str, failures), None)
         number = line.record.line
-        mark = digest(line.record)
+        mark = digest(line.record, line.images)
         error = None
         if line.error:
             code = "generation_failed" if failures else "invalid_request"

@@ -30,6 +30,9 @@ class BatchOptions(ChatOptions):
     template: str | None = Field(
         default=None, description="Makes each prompt from the columns, as in 'Translate: {text}'."
     )
+    image_column: str | None = Field(
+        default=None, min_length=1, description="The column or field with each line's images: paths, or their bytes."
+    )
     id_column: str | None = Field(default=None, min_length=1, description="The column or field with the id. Unset: id.")
     setting_columns: list[str] | None = Field(
         default=None,

@@ -19,13 +19,14 @@ from ..common.request_options import MAX_COMPLETIONS, SamplingParams
 from ..core.engine import Engine
 from ..core.opened import open_model
 from ..core.worker import News, Ticket, Worker
+from ..inputs.image_cells import set_apart
 from ..inputs.memory import as_json
 from ..inputs.streams import InputRecord
 from .lines import Finished, Interpreter, Line, renamed, sequences_of
 from .options import BatchOptions
 
 _LINE_OPTIONS = (
-    *("prompt_column", "template", "id_column", "setting_columns"),
+    *("prompt_column", "template", "image_column", "id_column", "setting_columns"),
     *("chat", "system", "drop_final_reply", "enable_thinking", "chat_template_kwargs"),
 )
 _DETAILS = (
@@ -113,11 +114,13 @@ class BatchPredictor:
             raise RequestError(f"the batch has no column {id_column!r}; add one, or set id_column to another")
         lines = []
         for number, cells in enumerate(zip(*columns.values(), strict=True), start=1):
-            fields = dict(zip(columns, map(as_json, cells), strict=True))
+            row, images = set_apart(dict(zip(columns, cells, strict=True)), self._options.image_column)
+            fields = as_json(row)
             name = fields[id_column] if self._seeded else uuid.uuid4().hex  # it only picks the random stream
             name = int(name) if isinstance(name, float) and name.is_integer() else name
             error = f"its {id_column} is missing, and a seeded row needs one" if name in (None, "") else None
-            lines.append(Line(InputRecord(number, number, fields), False, name, dict(fields), error=error))
+            record = InputRecord(number, number, fields, image_cell=images)
+            lines.append(Line(record, False, name, dict(fields), error=error))
         done = self._replica.run(lines, "dataframe")
         results = [{} if line.error else each.result for line, each in zip(lines, done, strict=True)]
         added = {}

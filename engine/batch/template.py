@@ -45,10 +45,10 @@ def warn_of_typed_escapes(name: str, text: str | None) -> None:
 class Template:
     """`{Price [USD]}` is the column of that name, or else an item of the column `Price`."""
 
-    def __init__(self, text: str, markup: Markup, legacy: bool) -> None:
+    def __init__(self, text: str, markup: Markup, legacy: bool, may_be_constant: bool = False) -> None:
         self._markup = markup
         self._own, self._names = _parsed(text, _LEGACY_BRACES if legacy else _BRACES)
-        if not self._names:
+        if not self._names and not may_be_constant:
             raise OptionError(f"template={brief(text)} names no column; write one as {{name}}")
         self._legacy = legacy
 

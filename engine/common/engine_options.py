@@ -11,7 +11,7 @@ import numpy as np
 import pydantic
 from pydantic import Field, field_validator, model_validator
 
-from . import vllm_arguments
+from . import image_options, vllm_arguments
 from .checked import Float, Int, Options, as_list
 from .porting import Table
 from .request_options import GENERATION_KEYS, MAX_LOGPROBS, LogprobsMode, SamplingParams, generation_settings
@@ -164,6 +164,25 @@ class EngineOptions(Options):
         default=None,
         description='Choose how to draft: {"method": "ngram"}, {"method": "mtp"} or {"model": NAME}.',
     )
+    language_model_only: bool | None = Field(default=None, description="Refuse images, and keep no memory for them.")
+    limit_mm_per_prompt: dict[str, Any] | None = Field(
+        default=None, description='The most images in a prompt, as in {"image": 4}. Unset: 999.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = Field(
+        default=None,
+        description='How images are resized, as in {"max_pixels": 1000000} or {"do_image_splitting": false}.',
+    )
+    media_io_kwargs: dict[str, Any] | None = Field(
+        default=None, description='In place of white: {"image": {"rgba_background_color": [0, 0, 0]}}.'
+    )
+    allowed_local_media_path: str | None = Field(
+        default=None, description="The folder whose images file: URLs may name."
+    )
+    allowed_media_domains: list[str] = Field(default=[], description="The hosts whose images URLs may name.")
+
+    @property
+    def most_images(self) -> int:
+        return 0 if self.language_model_only else image_options.most_images(self.limit_mm_per_prompt)
 
     def wants_drafts(self, batch_invariant: bool) -> bool:
         """Unasked, drafts are used only where they change no bit of the output."""
@@ -239,9 +258,18 @@ class EngineOptions(Options):
             modules[name] = path
         return modules
 
-    _as_list = field_validator("keep_dense", "disabled_kernels", mode="before")(as_list)
+    _as_list = field_validator("keep_dense", "disabled_kernels", "allowed_media_domains", mode="before")(as_list)
 
-    @field_validator("tokenizer", "tuning", "download_dir", "chat_template", mode="before")
+    @field_validator("allowed_media_domains")
+    @classmethod
+    def _hosts(cls, given: list[str]) -> list[str]:
+        """Each may be several, with commas between."""
+        hosts = [host.strip().lower() for text in given for host in text.split(",") if host.strip()]
+        if not all(re.fullmatch(r"[\w.-]+|[\da-f]*(:[\da-f.]*){2,}", host) for host in hosts):
+            raise ValueError("each is a host's exact name, such as images.example, with no scheme, port or wildcard")
+        return hosts
+
+    @field_validator("tokenizer", "tuning", "download_dir", "chat_template", "allowed_local_media_path", mode="before")
     @classmethod
     def _path(cls, value: object) -> object:
         return os.path.abspath(value) if isinstance(value, os.PathLike) else value
@@ -255,4 +283,6 @@ class EngineOptions(Options):
             raise ValueError("lora_modules needs enable_lora; leave that unset")
         if self.speculative_config and self.enable_drafts is False:
             raise ValueError("speculative_config needs enable_drafts; leave that unset")
+        image_options.most_images(self.limit_mm_per_prompt)
+        image_options.background_of(self.media_io_kwargs)
         return self

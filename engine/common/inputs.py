@@ -13,11 +13,15 @@ class TextPrompt(TypedDict):
     prompt: str
     add_special_tokens: NotRequired[bool]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, object]]
+    mm_processor_kwargs: NotRequired[dict[str, object]]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, object]]
+    mm_processor_kwargs: NotRequired[dict[str, object]]
 
 
 @dataclass(frozen=True)

@@ -105,3 +105,4 @@ class Stats:
     draft_tokens: int = 0  # the tokens in them
     accepted_tokens: int = 0  # those that became output
     accepted_tokens_per_position: tuple[int, ...] = ()  # by their place in the run
+    images_encoded: int = 0  # by the vision tower. One that comes again is not

@@ -116,16 +116,16 @@ ENGINE = Table(
         profiler_config ray_workers_use_nsight served_model_name""",
     ),
     accepted(
-        "They concern images and sound, and a request that has any is refused",
-        """language_model_only limit_mm_per_prompt allowed_local_media_path allowed_media_domains media_io_kwargs
-        enable_mm_embeds enable_prompt_embeds interleave_mm_strings mm_processor_kwargs mm_processor_cache_gb
+        "They concern how vLLM encodes images, or video, embeddings and towers' adapters, which a request can't have",
+        """enable_mm_embeds enable_prompt_embeds interleave_mm_strings mm_processor_cache_gb
         mm_processor_cache_type mm_processor_device disable_mm_preprocessor_cache enable_mm_processor_stats
         mm_hasher_algorithm mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_tp_mode
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path
         mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_every_wrap skip_mm_profiling video_pruning_rate
         video_pruning_method mm_tensor_ipc mm_ipc_gpu_memory_gb mm_device_do_normalize disable_chunked_mm_input
-        encoder_cache_size enable_multimodal_encoder_data_parallel default_mm_loras enable_tower_connector_lora""",
+        encoder_cache_size enable_multimodal_encoder_data_parallel enable_tower_connector_lora""",
     ),
+    refused("name the adapter in each request's `lora_request`", "default_mm_loras"),
     accepted(
         "`sleep` always works",
         """enable_sleep_mode sleep_mode_backend sleep_mode_offload_cudagraph enable_cumem_allocator
@@ -265,7 +265,6 @@ CALL = Table(
         "tokenization_kwargs",
         _tokenization,
     ),
-    accepted("They concern images and sound", "mm_processor_kwargs media_io_kwargs"),
     accepted("A template gets text or parts, whichever it takes", "chat_template_content_format"),
     accepted("They concern vLLM's traces and routing", "trace_headers prompt_text session_id kv_hints"),
     refused("requests run in their order of arrival", "priority"),

@@ -22,7 +22,8 @@ Prompts: TypeAlias = Prompt | Iterable[Prompt]
 Keywords: TypeAlias = Mapping[str, object]
 Item = TypeVar("Item")
 
-_OWN = dict.fromkeys(("truncate_prompt_tokens", "add_special_tokens"))  # what vLLM's other arguments may become
+_FOR_IMAGES = "mm_processor_kwargs", "media_io_kwargs"
+_OWN = dict.fromkeys(("truncate_prompt_tokens", "add_special_tokens", *_FOR_IMAGES))  # of vLLM's other arguments
 
 
 def for_generating(
@@ -70,6 +71,7 @@ def _for_each(
     refuse_all(refusals + unknown(changes, _OWN))
     changes = {name: value for name, value in changes.items() if value is not None}
     special = changes.pop("add_special_tokens", None)
+    for_images = {name: changes.pop(name) for name in _FOR_IMAGES if name in changes}
     engine.loop.check_available()
     listed = as_list(prompts)
     loras: Sequence[Lora] = _one_each(lora, listed, "LoRA requests")  # type: ignore[arg-type]
@@ -80,6 +82,8 @@ def _for_each(
         with naming(f"prompt {index}", len(listed)):
             if id(request) not in adapters:
                 adapters[id(request)] = engine.opened.adapters.find(request)
+            if for_images and isinstance(prompt, Mapping):
+                prompt = {**for_images, **prompt}
             prepared.append(prepare(_with_special(prompt, special), own, adapters[id(request)], changes))
     return prepared
 

@@ -12,7 +12,7 @@ from ...model.base.errors import ContextLengthError, HeadraceError, RequestError
 from ..common.outputs import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
 from ..common.request_options import PoolingParams, SamplingParams
 from .preparer import Extras, Prepared, Preparer, truncation
-from .prompts import Prompt, Truncation
+from .prompts import BESIDE_ANY, Prompt, Truncation
 
 
 def prepare(preparer: Preparer, prompt: Prompt, params: PoolingParams | None, adapter: Adapter | None) -> Prepared:
@@ -33,7 +33,7 @@ def prepare(preparer: Preparer, prompt: Prompt, params: PoolingParams | None, ad
     if isinstance(fields, Mapping) and isinstance(text := fields.get("prompt"), str) and text:
         if embedder.chat is not None:
             cut = truncation(params.truncate_prompt_tokens, max_len, keep_end=False)
-            prompt = {"cache_salt": fields.get("cache_salt"), **_as_message(preparer, lead, text, cut)}
+            prompt = {**{key: fields.get(key) for key in BESIDE_ANY}, **_as_message(preparer, lead, text, cut)}
         else:
             prompt = {**fields, "prompt": _cased(embedder, lead + text)}
             if lead and not embedder.pools_prompt:

@@ -31,7 +31,9 @@ from ..device.planner import context_limit
 from ..device.runner import Runner
 from ..device.setup import plan
 from ..device.speculation.speculator import Speculator
+from ..device.tower_weights import TowerWeights
 from ..device.weights import Weights
+from .image_reader import ImageReader
 from .inbox import Inbox
 from .loop import Loop
 from .opened import OpenedModel
@@ -52,7 +54,9 @@ class Engine:
             cache_folder.trim()
             cache_folder.keep_programs()
             devices = Mesh.choose(options.tensor_parallel_size, mesh, mesh_axis)
-            setup = plan(opened.checkpoint, options, devices, opened.draft_checkpoint, opened.sample)
+            gpu = devices.devices[0].platform != "cpu"
+            tower = ImageReader(opened, gpu).tower_size()
+            setup = plan(opened.checkpoint, options, devices, opened.draft_checkpoint, opened.sample, tower)
             log.info("%s", setup)
             speculator = None
             if setup.speculative:
@@ -65,8 +69,10 @@ class Engine:
         self.backend = setup.model.backend
         self.limits = setup.layout.limits
         self.max_len = setup.layout.max_len
-        self.preparer = Preparer(opened, self.max_len, self.config.headless)
-        self.loop = Loop(opened, self.runner)
+        self.tower = TowerWeights(setup, opened.name, lambda: opened.vision, exact=options.dtype == "float32")
+        images = ImageReader(opened, gpu, self.tower.check)
+        self.preparer = Preparer(opened, self.max_len, self.config.headless, images)
+        self.loop = Loop(opened, self.runner, self.tower)
         self._fingerprints: dict[tuple[Path, ...], str] = {}
         self.tensors = setup.model.tensors  # the files that it was loaded from
         self._last_save: Tensors | None = None
@@ -144,7 +150,7 @@ class Engine:
         reason = None
         for files in filter(None, (self.tensors, self._last_save)):
             try:
-                return list(files.spare())
+                return [(name, self.tower.current(name, array)) for name, array in files.spare()]
             except CheckpointError as error:
                 reason = reason or error
         if reason:
@@ -180,7 +186,11 @@ class Engine:
             checked = self.weights.checked(tree, partial)
             self.loop.empty_cache()  # its contents are out of date, and its room holds the new weights beside the old
             params, form = self.weights.build(checked, partial)
+            tower = checked.tower_tensors() if self.preparer.images.placeholder is not None else {}
             with uninterrupted():
+                if tower:
+                    self.loop.images.drop_tower()
+                    self.tower.swap(tower)
                 self.weights.swap(params, form)
                 self.runner.follow_weights()
                 self.loop.restart_readings()
@@ -194,6 +204,7 @@ class Engine:
             self.weights.check_open()
             self.loop.empty_cache()
             self.runner.compiler.rest(wait=True)  # autotuning uses the device
+            self.loop.images.drop_tower()
             self.weights.sleep(keep=level == 1)
 
     def wake_up(self) -> None:
@@ -207,3 +218,5 @@ class Engine:
             self.tensors = None
             self.runner.compiler.clear()
             self.loop.empty_cache()
+            self.loop.images.drop_tower()
+            self.tower.close()

@@ -27,6 +27,8 @@ from ..device.programs.call import Call, Outcome
 from ..device.programs.program import AnyProgram
 from ..device.runner import Runner
 from ..device.sampler import NO_TOKEN, SampledTokens
+from ..device.tower_weights import TowerWeights
+from .image_queue import ImageQueue
 from .opened import OpenedModel
 from .preparer import Prepared
 from .request import Completion, Request
@@ -45,13 +47,14 @@ class _InFlight(NamedTuple):
 class Loop:
     """Every way of generating goes through here. Threads take turns."""
 
-    def __init__(self, opened: OpenedModel, runner: Runner) -> None:
+    def __init__(self, opened: OpenedModel, runner: Runner, tower: TowerWeights) -> None:
         self._opened = opened
         self._runner = runner
         self._speculator = speculator = runner.speculator
         self._limits = runner.layout.limits
         draft_lengths = functools.partial(speculator.draft_lengths, runner.compiler) if speculator else None
-        self.scheduler = Scheduler(self._limits, draft_lengths)
+        self.images = ImageQueue(runner, tower)
+        self.scheduler = Scheduler(self._limits, draft_lengths, self.images.ready)
         self._lock = threading.RLock()
         self.generated_tokens = 0
         self.compiles_ahead = runner.layout.backend.gpu  # on a CPU it would take the cores from the steps
@@ -89,6 +92,8 @@ class Loop:
                 if plan is None:
                     break
                 self._launch(plan)
+            if self.images:
+                self._encode()
             if self._in_flight:
                 self._look_ahead()
                 self._collect()
@@ -125,6 +130,7 @@ class Loop:
     def forget_prefixes(self) -> None:
         with self.lock, uninterrupted():
             self.scheduler.forget_prefixes()
+            self.images.forget_rows()
 
     def restart_readings(self) -> None:
         """After `empty_cache`, from which every unfinished completion runs again."""
@@ -158,6 +164,7 @@ class Loop:
             draft_tokens=speculator.draft_tokens if speculator else 0,
             accepted_tokens=sum(accepted),
             accepted_tokens_per_position=accepted,
+            images_encoded=self.images.encoded,
         )
 
     # Launching a call
@@ -171,7 +178,7 @@ class Loop:
         guesses = {
             index: taken for index, row in enumerate(plan.decodes) if (taken := _completion_of(row).take_guesses(row))
         }
-        call = Call(plan, masks, scored, self._probe(plan.rows), pooled, guesses)
+        call = Call(plan, masks, scored, self._probe(plan.rows), pooled, guesses, list(self.images.chunks(plan)))
         if missing := self._runner.missing(call, decodes_follow=not self.scheduler.waiting):
             self.compile(missing)
         in_use = self.scheduler.adapters_in_use if self._limits.adapters else ()
@@ -188,6 +195,16 @@ class Loop:
         start = time.perf_counter()
         outcome = self._runner.launch(call)
         self._in_flight.append(_InFlight(call, outcome, time.perf_counter() - start))
+
+    def _encode(self) -> None:
+        """Gives the vision tower its turn. An image that fails ends only the requests that have it."""
+        for completion, reason in self.images.advance(idle=not self._in_flight):
+            if not completion.finished:
+                with uninterrupted():
+                    completion.end("error", reason)
+                    completion.request.post(self.now())
+                    self.scheduler.finish(completion)
+                log.error("Request %s failed: %s", completion.request.id, reason)
 
     def _probe(self, rows: list[Row]) -> Probe | None:
         """None unless one of the rows is steered, or wants its hidden states."""
@@ -220,6 +237,7 @@ class Loop:
         self._runner.compiler.foresee(catalog.for_job(self._runner.layout, rows, prompt_tokens))
 
     def _rest_if_idle(self) -> None:
+        self.images.drop_finished()
         if not self.scheduler.running and not self.scheduler.waiting:
             self._runner.compiler.rest()
 
@@ -296,6 +314,7 @@ class Loop:
         with uninterrupted():
             self._in_flight.clear()
             self.scheduler.restart()
+            self.images.restart()
             self._runner.drop_state()
 
 

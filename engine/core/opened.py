@@ -11,6 +11,7 @@ import numpy as np
 from ...checkpoints.checkpoint import Checkpoint, locate_model, open_checkpoint, reference_shape
 from ...checkpoints.files import ADAPTER_CONFIG, Hub, Source, read_text
 from ...checkpoints.pooling import Embedder, read_embedder
+from ...checkpoints.vision import Vision, open_vision
 from ...model.base.errors import CheckpointError, OptionError, brief
 from ...model.config.families import REFERENCE_MODEL
 from ..common.engine_options import RELEASES, EngineOptions
@@ -72,6 +73,11 @@ class OpenedModel:
                 "if it is the usual causal model, set hf_overrides={'auto_map': None}"
             )
         return read_embedder(self.checkpoint.source, self.legacy)
+
+    @functools.cached_property
+    def vision(self) -> Vision:
+        """Likewise."""
+        return open_vision(self.checkpoint, self.name)
 
     @property
     def default_params(self) -> SamplingParams:

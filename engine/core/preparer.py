@@ -12,12 +12,14 @@ from ...checkpoints.pooling import Pooling
 from ...model.base.errors import ContextLengthError, OptionError, RequestError, brief
 from ..common.request_options import SamplingParams
 from ..common.steering import Steering, check_steering, prefix_salt
+from ..images.placing import PromptImages
 from ..text.bad_words import BadWords
 from ..text.grammar import Grammar
 from ..text.guide import Phase, first_phase
 from ..text.tokenizer import THINK_TAGS
+from .image_reader import ImageReader
 from .opened import OpenedModel
-from .prompts import Prompt, PromptReader, Truncation, given, token_ids
+from .prompts import BESIDE_ANY, Prompt, PromptReader, Truncation, given, token_ids
 
 
 class Extras(NamedTuple):
@@ -30,7 +32,7 @@ class Extras(NamedTuple):
     max_model_len: int | None = None  # a context that is shorter than the engine's
     grammar: Grammar | None = None  # in place of one from `structured_outputs`
     salt: bytes | None = None  # that it has in common with the requests that came with it
-    scored_from: int = 1  # the first position that `prompt_logprobs` covers
+    scored_from: int = 1  # the first position that `prompt_logprobs` covers. Below 0, it counts from the end
     shows_calls: bool = False  # the text keeps the special tokens that mark a tool call
     stops_anywhere: bool = False  # stop strings apply to a thought too
 
@@ -51,17 +53,26 @@ class Prepared:
     layers: dict[int, int]  # whose hidden states are wanted: from the caller's number to the index
     bad_words: BadWords | None
     extras: Extras
+    images: PromptImages | None = None
 
 
 class Preparer:
     """It takes no lock, so it never waits for a step."""
 
-    def __init__(self, opened: OpenedModel, max_len: int, headless: bool = False) -> None:
+    def __init__(
+        self, opened: OpenedModel, max_len: int, headless: bool = False, images: ImageReader | None = None
+    ) -> None:
         """Only the weights show that a model is `headless`."""
         self.opened = opened
         self.max_len = max_len
         self.headless = headless
-        self.tokenize = PromptReader(opened.tokenizer).tokenize
+        self.images = images or ImageReader(opened)
+        self.read = PromptReader(opened.tokenizer, self.images).read
+
+    def tokenize(self, prompt: Prompt, max_model_len: int) -> tuple[str | None, list[int]]:
+        """Returns its whole text, if it has one, and its tokens."""
+        text, tokens, pictures = self.read(prompt, max_model_len)
+        return text, self.images.place(tokens, pictures, is_text=False)[0]
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None, extras: Extras | None = None) -> Prepared:
         extras = extras or Extras()
@@ -81,7 +92,13 @@ class Preparer:
             )
         room = max_model_len - (0 if params.max_tokens == 0 else max(params.min_tokens, 1))
         cut = truncation(params.truncate_prompt_tokens, max(room, 1), keep_end=extras.pooling is None)
-        text, tokens = self.tokenize(prompt, max_model_len, cut)
+        cache_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+        text, tokens, pictures = self.read(prompt, max_model_len, cut)
+        tokens, images = self.images.place(tokens, pictures, text is not None, cache_salt)
+        if images and cut and len(tokens) > cut.length:
+            raise RequestError(f"a prompt with images can't be truncated, and this one has {len(tokens)} tokens")
+        if images and extras.adapter and extras.adapter.adapts_tower:
+            raise RequestError("this adapter changes the vision tower too, which is not implemented; merge it first")
         if not tokens:
             raise RequestError("the prompt is empty")
         layers = self._layers(extras.hidden_states)
@@ -98,7 +115,6 @@ class Preparer:
             BadWords(params.bad_words, self.opened.tokenizer, self.opened.vocab_size) if params.bad_words else None
         )
         self._check_params(params, stop_ids, bad_words.ever if bad_words else frozenset())
-        cache_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
 
         chat = prompt if isinstance(prompt, Mapping) and prompt.get("messages") is not None else None
         if chat:
@@ -123,6 +139,7 @@ class Preparer:
             layers=layers,
             bad_words=bad_words,
             extras=extras,
+            images=images,
         )
 
     def _own_copy(self, params: SamplingParams) -> SamplingParams:
@@ -190,8 +207,8 @@ class Preparer:
 
     def _header_start(self, conversation: Mapping[str, Any], text: str, tokens: list[int]) -> int:
         """The position where the template's opening of the reply begins."""
-        settings: dict[str, Any] = given(conversation) | {"add_generation_prompt": False}
-        settings.pop("cache_salt", None)
+        settings = {key: value for key, value in given(conversation).items() if key not in BESIDE_ANY}
+        settings["add_generation_prompt"] = False
         try:
             past = self.opened.tokenizer.chat_template.render(**settings)
             header = text[len(os.path.commonprefix([past, text])) :]  # noqa: RUF071

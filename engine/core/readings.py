@@ -34,7 +34,7 @@ class Readings:
     def __init__(self, prepared: Prepared, scores_prompt: bool, tokenizer: Tokenizer | None) -> None:
         self._top = prepared.params.prompt_logprobs or 0
         self._tokenizer = tokenizer
-        self._scored = range(prepared.extras.scored_from, len(prepared.tokens)) if scores_prompt else range(0)
+        self._scored = range(len(prepared.tokens))[prepared.extras.scored_from :] if scores_prompt else range(0)
         self.logprobs: list[dict[int, Logprob] | None] = [None] * self._scored.start
         self._names = prepared.layers
         self.layers = set(prepared.layers.values())

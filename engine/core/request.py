@@ -127,6 +127,7 @@ class Completion(sched.Sequence):
             salt=prepared.salt,
             reusable=self.readings.reusable,
             likely_branch=prepared.likely_branch,
+            marks=prepared.images.marks if prepared.images else {},
             group=prepared.extras.steering,
             adapter=prepared.extras.adapter.digest if prepared.extras.adapter else None,
             probed=bool(prepared.extras.steering or prepared.layers),
@@ -151,7 +152,8 @@ class Completion(sched.Sequence):
             prompt = self.tokens[: self.prompt_len]
             seen = token_counts(prompt, self.tokens[self.prompt_len :], self._opened.vocab_size)
         bias = self._bias() if settings.biased else None
-        return Admission(settings.pack(), seen, bias)
+        images = self.request.prepared.images
+        return Admission(settings.pack(), seen, bias, images.shift if images else 0)
 
     def _settings(self) -> SamplerSettings:
         params = self.params

@@ -25,7 +25,8 @@ def prepare(
 ) -> list[Prepared]:
     max_len = preparer.max_len
     listed = as_list(continuations)
-    text, tokens = preparer.tokenize(context, max_len)
+    text, tokens, pictures = preparer.read(context, max_len)
+    preparer.images.place(tokens, pictures, is_text=text is not None)  # the ids that follow no longer show it was text
     if not tokens:
         raise RequestError("the context is empty; to score a text from its start, give the start or end token's id")
     special = isinstance(context, str) or (
@@ -60,8 +61,9 @@ def prepare(
     for index, (before, after) in enumerate(map(split, listed)):
         if not after:
             raise RequestError(f"continuation {index} is empty")
-        extras = Extras(steering=steering, adapter=adapter, salt=salt, scored_from=len(before))
-        prepared.append(preparer.prepare(before + after, _READ_ONLY, extras))
+        extras = Extras(steering=steering, adapter=adapter, salt=salt, scored_from=-len(after))
+        whole = {"prompt_token_ids": before + after, "multi_modal_data": {"image": pictures}, "cache_salt": cache_salt}
+        prepared.append(preparer.prepare(whole, _READ_ONLY, extras))
     return prepared
 
 

@@ -41,11 +41,18 @@ def for_job(layout: Layout, rows: int, tokens: int) -> list[AnyProgram]:
     return [*(program for pair in pairs for program in pair if program), *reversed(speculate.up_to(layout, rows))]
 
 
+def with_images(layout: Layout, axes: tuple[int, ...]) -> list[AnyProgram]:
+    return [Prefill(size, None, axes) for size in layout.image_buckets]
+
+
 def step_for(layout: Layout, call: Call) -> Prefill | Decode | speculate.Speculate:
     plan = call.plan
     probe = ProbeShape.of(call.probe) if call.probe else None
+    tokens = sum(row.count for row in plan.rows)
+    if call.images:
+        return Prefill(next(size for size in layout.image_buckets if size >= tokens), probe, call.images[0].axes)
     if plan.chunks:
-        return Prefill(layout.token_buckets.fit(sum(row.count for row in plan.rows)), probe)
+        return Prefill(layout.token_buckets.fit(tokens), probe)
     size = layout.row_buckets.fit(len(plan.decodes))
     if plan.drafts:
         return next(program for program in speculate.of_bucket(layout, size) if program.drafts >= plan.drafts)
@@ -67,4 +74,4 @@ def for_call(layout: Layout, call: Call) -> list[AnyProgram]:
 def after_prefill(layout: Layout, call: Call) -> list[AnyProgram]:
     """The program in which its rows will decode, if any goes on."""
     going_on = [row for row in call.plan.sampled_rows if row.end + 1 < row.sequence.max_len]
-    return [step_for(layout, call._replace(plan=Plan(going_on, [])))] if going_on else []
+    return [step_for(layout, call._replace(plan=Plan(going_on, []), images=()))] if going_on else []

@@ -1,4 +1,7 @@
-"""The bytes of weights that a step reads, and the memory that it works in."""
+"""The bytes of weights that a step reads, its arithmetic, and the memory that it works in."""
+
+import functools
+import math
 
 from ...model.backend import Backend
 from ...model.config import ModelConfig
@@ -14,6 +17,14 @@ def streamed_bytes(params: Params, backend: Backend, tokens: int = 1) -> int:
     experts = [(layer.experts.gate_up, layer.experts.down) for layer in params.layers if layer.experts]
     idle = 1 - params.config.experts.share_read(tokens) if params.config.experts else 0
     return size_in_bytes((params.layers, params.norm, head, projection)) - round(idle * size_in_bytes(experts))
+
+
+@functools.lru_cache(maxsize=8)
+def multiplications(config: ModelConfig) -> int:
+    """In one token's projections."""
+    used = config.experts.share_read(1) if config.experts else 1
+    projections = (spec for spec in specs(config) if spec.kind == "projection")
+    return round(sum(math.prod(spec.shape) * (used if spec.experts else 1) for spec in projections))
 
 
 def working_bytes(config: ModelConfig, form: WeightFormat, backend: Backend, slots: int, tokens: int) -> int:

@@ -21,6 +21,8 @@ from . import costs, sampler
 from .mesh import Mesh
 from .state import DrafterState, Models, State
 
+_FEWEST_IMAGE_ROWS = 256
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -33,6 +35,7 @@ class Layout:
     most_logprobs: int = MAX_LOGPROBS
     adapter_rank: int = 0
     most_drafts: Mapping[int, int] = field(default_factory=dict)  # for each bucket of rows
+    shifts_positions: bool = False  # see `State.shifts`
 
     @property
     def backend(self) -> Backend:
@@ -45,6 +48,12 @@ class Layout:
     @functools.cached_property
     def token_buckets(self) -> Buckets:
         return Buckets(self.limits.block_size, max(self.limits.token_budget, self.limits.block_size))
+
+    @property
+    def image_buckets(self) -> list[int]:
+        """Of tokens, for a step that has an image's. They are few, as they compile while other requests run."""
+        largest, *others = self.token_buckets.sizes[::-2]
+        return sorted([largest, *(size for size in others if size >= _FEWEST_IMAGE_ROWS)])
 
     @functools.cached_property
     def row_buckets(self) -> Buckets:
@@ -65,9 +74,9 @@ class Layout:
         limits = self.limits
         cache, tokens, drafter = self._new_pools(limits.pages, limits.all_slots, limits.window_pages)
         adapters = self.new_adapters(limits.adapters) if limits.adapters else None
-        return State(
-            cache, sampler.make_state(limits.all_slots, allowed, self.most_logprobs), tokens, drafter, adapters
-        )
+        sampling = sampler.make_state(limits.all_slots, allowed, self.most_logprobs)
+        shifts = jnp.zeros(limits.all_slots, jnp.int32) if self.shifts_positions else None
+        return State(cache, sampling, tokens, drafter, adapters, shifts)
 
     @functools.cached_property
     def state_shapes(self) -> State:

@@ -26,6 +26,7 @@ from .mesh import Mesh
 from .speculation.drafter import Drafter
 from .speculation.speculator import most_drafts
 from .state import DraftWeights, Models
+from .tower_plan import TowerSize
 
 log = logging.getLogger("headrace")
 
@@ -70,6 +71,7 @@ class Planner:
         mesh: Mesh | None = None,
         drafter: Drafter | None = None,
         draft: DraftWeights = None,
+        tower: TowerSize | None = None,
     ) -> None:
         """`draft` has the shapes of the drafter's weights on one device."""
         mesh = mesh or Mesh()
@@ -102,6 +104,11 @@ class Planner:
         rank = options.max_lora_rank or USUAL_LORA_RANK
         # What the options ask for, with no pages yet. It gives the bytes of a page and of a slot.
         self._wanted = Layout(models, limits, 0, mesh, max(asked, MAX_LOGPROBS), rank, self._most_drafts(limits))
+        self._tower_bytes = 0
+        if tower:
+            self._wanted = replace(self._wanted, shifts_positions=bool(tower.config.position_axes))
+            self._tower_bytes = tower.bytes(backend, form.dtype, options.dtype == "float32", self._context)
+            self._tower_bytes += 2 * 4 * token_budget * config.hidden_size  # its rows, for the calls in flight
         if form.narrow:  # a swap may widen the weights
             widened = abstract_params(config, replace(form, narrow=False), mesh.tp_size, backend.lay_out)
             models = models.replace(params=widened)
@@ -120,6 +127,9 @@ class Planner:
         if options.max_num_seqs and slots < options.max_num_seqs:
             log.warning("max_num_seqs is %d, not %d: the cache holds no more", slots, options.max_num_seqs)
         return layout
+
+    def fits(self) -> bool:
+        return all(self._holds())
 
     def holds_context(self) -> bool:
         """Whether memory leaves the context whole."""
@@ -211,7 +221,9 @@ class Planner:
         """The bytes for pages and slots together."""
         options = self._options
         scratch = working_bytes(self._config, self._form, self._backend, slots, token_budget)
-        scratch += self._drafting_scratch(token_budget) + self._logprobs_scratch(slots, token_budget)
+        scratch += (
+            self._drafting_scratch(token_budget) + self._logprobs_scratch(slots, token_budget) + self._tower_bytes
+        )
         one_sequence = self._cost(slots=1, tokens=options.max_model_len or 2)
         if size := options.kv_cache_memory_bytes:
             if size < one_sequence:

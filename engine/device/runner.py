@@ -65,7 +65,7 @@ class Runner:
         self, row: Row, admission: Admission, adapter: Adapter | None, adapters_in_use: Collection[bytes]
     ) -> None:
         place = self._place_of(adapter, adapters_in_use) if adapter else NO_ADAPTER
-        self._run(Admit(), Admit().pack(self.layout, row, place, admission))
+        self.run(Admit(), Admit().pack(self.layout, row, place, admission))
 
     def _place_of(self, adapter: Adapter, in_use: Collection[bytes]) -> int:
         """Sends it to the device, unless it is there."""
@@ -75,7 +75,7 @@ class Runner:
             place = len(places)
             if place == self.layout.limits.adapters:
                 place = places.pop(next(digest for digest in places if digest not in in_use))
-            self._run(Adapt(), Adapt().pack(self.layout, place, adapter, self.weights.config))
+            self.run(Adapt(), Adapt().pack(self.layout, place, adapter, self.weights.config))
         places[adapter.digest] = place
         return place
 
@@ -89,26 +89,26 @@ class Runner:
         if isinstance(program, Prefill):
             outcome = self._prefill(program, call)
         elif isinstance(program, Decode):
-            sampled, probed = self._run(program, program.pack(self.layout, call))
+            sampled, probed = self.run(program, program.pack(self.layout, call))
             outcome = Outcome(sampled.token, sampled, probed)
         else:
             assert self.speculator is not None
-            outcome = self.speculator.launch(program, call, self._run)
+            outcome = self.speculator.launch(program, call, self.run)
         if outcome.sampled:
             outcome.sampled.token.copy_to_host_async()
         return outcome
 
     def _prefill(self, program: Prefill, call: Call) -> Outcome:
-        hidden, probed = self._run(program, program.pack(self.layout, call))
+        hidden, probed = self.run(program, program.pack(self.layout, call))
         sampled = None
         scores = None
         if call.plan.sampled_rows:
-            sampled = self._run(Sample(), Sample().pack(self.layout, call, hidden))
+            sampled = self.run(Sample(), Sample().pack(self.layout, call, hidden))
         if call.scored:
-            scores = self._run(ScorePrompt(), ScorePrompt().pack(self.layout, call, hidden))
+            scores = self.run(ScorePrompt(), ScorePrompt().pack(self.layout, call, hidden))
         return Outcome(sampled.token if sampled else hidden, sampled, probed, scores, hidden if call.pooled else None)
 
-    def _run(self, program: Program[Inputs, Results], inputs: Inputs) -> Results:
+    def run(self, program: Program[Inputs, Results], inputs: Inputs) -> Results:
         compiled = self.compiler.compiled[program]
         models = self.weights.models
         state = self._allocated()

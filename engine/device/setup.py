@@ -19,6 +19,7 @@ from .planner import Planner
 from .precision import Sample, settle
 from .speculation.methods import choose_drafter, default_methods
 from .state import DraftWeights
+from .tower_plan import TowerSize
 
 log = logging.getLogger("headrace")
 
@@ -29,6 +30,7 @@ class Setup:
     draft: DraftLoadable | None
     layout: Layout
     speculative: SpeculativeConfig | None
+    tower: TowerSize | None  # that the memory allows for
 
     def load_draft(self) -> DraftWeights:
         return load(cast(Loadable[Params], self.draft), self.layout.mesh) if self.draft else None
@@ -50,16 +52,28 @@ class Setup:
 
 
 def plan(
-    checkpoint: Checkpoint, options: EngineOptions, mesh: Mesh, draft_checkpoint: Checkpoint | None, sample: Sample
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    mesh: Mesh,
+    draft_checkpoint: Checkpoint | None,
+    sample: Sample,
+    tower: TowerSize | None,
 ) -> Setup:
     memory = hardware.measure_memory(mesh.devices, options.gpu_memory_utilization)
     model = settle(checkpoint, options, mesh, memory, bool(mesh.grid), sample)
+    if model.tensors and not (model.tensors.has_tower or (checkpoint.source and checkpoint.source.projectors)):
+        tower = None
 
     def planner_for(speculative: SpeculativeConfig | None) -> tuple[Planner, DraftLoadable | None]:
         own = options.model_copy(update={"speculative_config": speculative})
         drafter, draft = choose_drafter(model, draft_checkpoint, own, mesh, memory, sample)
         shapes = draft.shapes() if draft else None
-        return Planner(model.config, model.form, model.backend, own, memory, mesh, drafter, shapes), draft
+        return Planner(model.config, model.form, model.backend, own, memory, mesh, drafter, shapes, tower), draft
+
+    if tower and not planner_for(options.speculative_config)[0].fits():
+        tower = None
+        if planner_for(options.speculative_config)[0].fits():
+            log.warning("Images will be refused, as the vision tower does not fit in memory beside the cache")
 
     # The first method that costs no context and no sequence, or else the last resort.
     speculative = options.speculative_config
@@ -80,4 +94,4 @@ def plan(
     layout = planner.plan()
     if layout.max_len == model.config.dual_chunk_from and not options.max_model_len:
         log.warning("dual_chunk_attention_config is not implemented, so the context ends where it would begin to act")
-    return Setup(model, draft, layout, speculative)
+    return Setup(model, draft, layout, speculative, tower)

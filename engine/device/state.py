@@ -11,9 +11,10 @@ from jax.typing import DTypeLike
 
 from ...model import decoder
 from ...model.backend import Backend
-from ...model.cache import NO_SLOT, Batch, PagedCache, Pool, read, write
+from ...model.cache import NO_SLOT, Batch, PagedCache, Pool, Rotary, read, write
 from ...model.config import ModelConfig
 from ...model.decoder import Probe
+from ...model.layers.inputs import embed
 from ...model.weights.adapters import NO_ADAPTER, Adapters
 from ...model.weights.params import DraftHead, Params
 from .mesh import SAME, SPLIT
@@ -44,6 +45,15 @@ class DrafterState(struct.PyTreeNode):
     pending: jax.Array | None
 
 
+class ImageInputs(struct.PyTreeNode):
+    """What images change in a step's batch."""
+
+    rows: jax.Array  # [rows, hidden]: from the tower
+    replaced: jax.Array  # bool [rows]: the embeddings that those stand in for
+    offsets: jax.Array | None  # int32 [3, rows]: of a row's position on each axis, beyond its slot's shift
+    axes: tuple[int, ...] = struct.field(pytree_node=False)  # as in `Rotary`
+
+
 class State(struct.PyTreeNode):
     """All of it can be made again from the host. `Layout.new_state` makes it."""
 
@@ -52,9 +62,11 @@ class State(struct.PyTreeNode):
     tokens: jax.Array | None = None  # int32 [pages, block]: the ids in the cache's pages, if there is a drafter
     drafter: DrafterState | None = None
     adapters: Adapters | None = None
+    # int32 [slots], if an image takes fewer positions than tokens: a later token's position for RoPE, less its index.
+    shifts: jax.Array | None = None
 
     def step(
-        self, models: Models, batch: Batch, probe: Probe | None = None
+        self, models: Models, batch: Batch, probe: Probe | None = None, images: ImageInputs | None = None
     ) -> tuple["State", jax.Array, list[jax.Array]]:
         """Runs the model, for every program that does. Returns its final states too, and those of probed layers."""
         params = models.params
@@ -62,7 +74,14 @@ class State(struct.PyTreeNode):
         if self.adapters:
             params = params.replace(layers=self.adapters.attached_to(params.layers))
             places = jnp.where(batch.slots == NO_SLOT, NO_ADAPTER, self.adapters.places[batch.slots])
-        cache, hidden, probed = decoder.step(params, self.cache, batch, models.backend, probe, adapter_places=places)
+        x = None
+        if images:
+            x = jnp.where(images.replaced[:, None], images.rows, embed(params, batch.tokens, models.backend))
+        if self.shifts is not None:
+            batch = batch.replace(rotary=_rotary(batch.positions + self.shifts[batch.slots], images))
+        cache, hidden, probed = decoder.step(
+            params, self.cache, batch, models.backend, probe, x=x, adapter_places=places
+        )
         return self.replace(cache=cache).with_tokens(batch.slots, batch.positions, batch.tokens), hidden, probed
 
     def with_tokens(self, slots: jax.Array, positions: jax.Array, tokens: jax.Array) -> "State":
@@ -84,6 +103,12 @@ class State(struct.PyTreeNode):
         adapters = self.adapters and whole.adapters and self.adapters.replace(table=whole.adapters.table)
         cache = self.cache.replace(layers=whole.cache.layers)
         return self.replace(cache=cache, tokens=whole.tokens, drafter=whole.drafter, adapters=adapters)
+
+
+def _rotary(positions: jax.Array, images: ImageInputs | None) -> Rotary:
+    if images is None or images.offsets is None:
+        return Rotary((positions,))
+    return Rotary(tuple(positions + images.offsets), images.axes)
 
 
 # How each field lies on a mesh. Those that aren't named here are the same on every device.

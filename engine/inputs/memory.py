@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 from ...model.base.errors import BatchError, brief
+from .image_cells import set_apart
 from .reader import TEXT_COLUMN
 from .streams import InputRecord
 from .table import Reading, has_columns, no_columns
@@ -17,6 +18,7 @@ class MemoryReader:
 
     def __init__(self, table: Any, reading: Reading) -> None:
         self.format = "dataframe"
+        self._image_column = reading.image_column
         if hasattr(table, "iterrows"):  # pandas
             table = _of_pandas(table, reading)
         elif hasattr(table, "to_dicts"):  # Polars
@@ -37,10 +39,12 @@ class MemoryReader:
         return len(self._rows)
 
     def records(self, *, quiet: bool = False) -> Generator[InputRecord, None, None]:
-        for number, row in enumerate(map(as_json, self._rows), start=1):
+        for number, row in enumerate(self._rows, start=1):
+            row, images = set_apart(row, self._image_column) if isinstance(row, Mapping) else (row, None)
+            row = as_json(row)
             fields = {TEXT_COLUMN: row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
             if isinstance(fields, dict):
-                yield InputRecord(number, number, fields)
+                yield InputRecord(number, number, fields, image_cell=images)
             else:
                 yield InputRecord(number, number, {}, f"a row is a mapping, a text or a conversation, not {brief(row)}")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ...model.base.errors import BatchError
+from .image_cells import set_apart
 from .streams import InputRecord, seekable
 from .table import Reading, has_columns, no_columns
 
@@ -23,10 +24,11 @@ def read_parquet(stream: IO[bytes], path: str, reading: Reading) -> Iterator[Inp
             names = reading.distinct(path, file.schema_arrow.names)
             if not has_columns(names, reading.wanted):
                 raise no_columns(path, reading.wanted, [names])
-            for batch in file.iter_batches(batch_size=256):
+            for batch in file.iter_batches(batch_size=16 if reading.image_column else 256):
                 for row in batch.rename_columns(names).to_pylist(maps_as_pydicts="strict"):
                     count += 1
-                    yield InputRecord(count, count, _as_json(row))
+                    fields, images = set_apart(row, reading.image_column)
+                    yield InputRecord(count, count, _as_json(fields), image_cell=images)
         except BatchError:
             raise
         except (pyarrow.ArrowException, ValueError, KeyError, OverflowError) as error:

@@ -29,6 +29,7 @@ class InputRecord(NamedTuple):
     default_id: int
     fields: dict[str, Any]
     error: str | None = None
+    image_cell: object = None  # if it holds whole images. Then `fields` has only their names
 
 
 class _Rejoined(io.RawIOBase):

@@ -24,6 +24,7 @@ class Reading:
     quoting: bool | None = None
     sheet: str | None = None
     legacy: bool = False  # see `core/legacy.py`
+    image_column: str | None = None
 
     def distinct(self, path: str, names: Sequence[str]) -> list[str]:
         """A name that is repeated gets a number, unless the caller would have to choose between the two."""

@@ -31,6 +31,7 @@ class HttpExchange(Response):
         self._url = url
         self._channel = Channel(service.worker, self._watch)
         self._held = 0  # of the service's room
+        self._image_bytes = 0
         self._streamed_by: Replier | ItemsReplier | None = None  # once a stream has begun
         self._generated = collections.Counter[tuple[int, int]]()
         self._prompt_tokens = self._cached_tokens = 0
@@ -58,7 +59,12 @@ class HttpExchange(Response):
 
     def _leave(self) -> None:
         self._hold(-self._held)
+        self._hold_images(-self._image_bytes)
         self._channel.close()
+
+    def _hold_images(self, size: int) -> None:
+        self._image_bytes += size
+        self._service.image_room -= size
 
     def _hold(self, sequences: int) -> None:
         self._held += sequences
@@ -73,8 +79,10 @@ class HttpExchange(Response):
                 raise full
             self._hold(1)
             request, prepared, model = await asyncio.to_thread(service.read, self._url, data, Caller.of(incoming))
-        if service.room < 0:  # another request turned out to be many
+        pictures = {image.picture for each in prepared if each.images for image in each.images.images}
+        if service.room < 0 or (pictures and service.image_room <= 0):  # another request turned out to be many
             raise full
+        self._hold_images(sum(picture.held_bytes for picture in pictures))
         self._hold(len(prepared) * request.params.n - 1)
         self._channel.submit(prepared, RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY)
         replier: Any = routes.replier_for(request, uuid.uuid4().hex, model, service.opened)

@@ -14,6 +14,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_BODY_ITEMS = 1 << 19  # strings, lists and objects. A logit_bias of a whole vocabulary is half of that
 BODY_BUDGET_BYTES = 64 << 20  # for all the bodies that are arriving or being read
 SMALL_BODY_BYTES = 64 << 10  # these stay outside it, so that stalled uploads can't keep ordinary requests out
+IMAGE_BUDGET_BYTES = 1 << 30  # for the images of all unfinished requests
 BODY_SECONDS = 60
 HEADER_SECONDS = 20  # from connecting to the first whole header
 STALL_SECONDS = 75  # between requests, or reading nothing. Longer than clients keep a connection for reuse

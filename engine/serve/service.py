@@ -17,7 +17,7 @@ from ..openai.requests import EMBEDDINGS, ApiRequest
 from . import tokens
 from .bodies import Bodies, parse_json
 from .metrics import Metrics
-from .options import MAX_CHOICES, MAX_EMBEDDINGS, ServeOptions
+from .options import IMAGE_BUDGET_BYTES, MAX_CHOICES, MAX_EMBEDDINGS, ServeOptions
 from .refusals import Refusal
 
 
@@ -52,6 +52,7 @@ class Service:
         self.metrics = Metrics(engine)
         self.bodies = Bodies()
         self.room = engine.limits.slots + options.max_queue  # for more sequences
+        self.image_room = IMAGE_BUDGET_BYTES
         self._template_kwargs = options.default_chat_template_kwargs
         self._sharing = options.share_prefixes
 

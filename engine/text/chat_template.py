@@ -18,7 +18,7 @@ from ...checkpoints.files import MORE_TEMPLATES, Source
 from ...model.base.errors import CheckpointError, RequestError, brief
 from . import conversation
 from .conversation import Message
-from .markup import NO_MARKUP, Markup
+from .markup import IMAGE_PLACEHOLDERS, NO_MARKUP, Markup
 
 _CUT = "\0headrace: the reply goes on from here\0"
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -52,6 +52,7 @@ class ChatTemplate:
         legacy: bool = False,
     ) -> None:
         self._markup = markup
+        self._placeholders = Markup(markup.tokens.intersection(IMAGE_PLACEHOLDERS.values()))
         self._legacy = legacy
         self.templates = templates
         self._special_tokens = special_tokens
@@ -77,13 +78,18 @@ class ChatTemplate:
         enable_thinking: bool | None = None,
         reasoning_effort: str | None = None,
         verbosity: str | None = None,
+        images: list[object] | None = None,
     ) -> str:
-        """Markup in users' and tools' messages, and in `documents`, comes out quoted."""
+        """Markup in users' and tools' messages, and in `documents`, comes out quoted.
+
+        `images` gets the sources of the conversation's images, in the order of their placeholders.
+        """
         tools = conversation.plain_tools(tools)
         source = chat_template or self.source(with_tools=bool(tools))
         if not source or not isinstance(source, str):
             raise RequestError("this model has no chat template; send it a plain prompt, or use an instruct model")
-        plain = self._marked(conversation.plain_messages(messages, source, self._legacy))
+        sources: list[object] = []
+        plain = self._marked(conversation.plain_messages(messages, source, sources, self._legacy))
         if tools and not _reads_tools(source):
             raise RequestError("this model's chat template has no place for tools; describe them in a message instead")
         if not isinstance(add_generation_prompt, bool) or not isinstance(continue_final_message, bool):
@@ -105,10 +111,14 @@ class ChatTemplate:
             variables.setdefault("verbosity", verbosity)
         elif verbosity and _VERBOSITY[verbosity]:
             plain = conversation.with_instruction(plain, _VERBOSITY[verbosity])
+        if continue_final_message:
+            plain[-1]["content"] = conversation.as_text(plain[-1]["content"]) + _CUT + " "  # the space shows a trim
+        text, spelled = _render(source, variables, plain)
+        if images is not None:
+            images += [sources[index] for index in conversation.image_order(spelled)]
         if not continue_final_message:
-            return self._markup.unmarked(_render(source, variables, plain))
-        plain[-1]["content"] = conversation.as_text(plain[-1]["content"]) + _CUT + " "  # the space shows a trim
-        before, found, after = _render(source, variables, plain).rpartition(_CUT)
+            return self._markup.unmarked(text)
+        before, found, after = text.rpartition(_CUT)
         if not found:
             raise RequestError("the chat template leaves out the final message, so it can't be continued")
         return self._markup.unmarked(before if after.startswith(" ") else before.rstrip())
@@ -120,6 +130,9 @@ class ChatTemplate:
             trusted = message["role"] in _TRUSTED_ROLES
             parts.append({key: value for key, value in message.items() if not trusted or key == "tool_responses"})
         marked = cast(list[Message], self._markup.marked(parts))
+        for message, part in zip(messages, marked, strict=True):
+            if "content" not in part and self._placeholders.tokens:  # only an image's part makes one, in any message
+                (part["content"],) = self._placeholders.marked([message["content"]])
         return [message | part for message, part in zip(messages, marked, strict=True)]
 
 
@@ -173,10 +186,13 @@ def _nearest_effort(source: str, effort: str) -> str:
     return effort
 
 
-def _render(source: str, variables: Mapping[str, Any], messages: list[Message]) -> str:
+def _render(source: str, variables: Mapping[str, Any], messages: list[Message]) -> tuple[str, list[Message]]:
+    """With the spelling of the messages that the template took."""
     refusals = []
 
     def attempt(messages: list[Message]) -> str | None:
+        if _reads_only_parts(source):
+            messages = list(map(_in_parts, messages))
         try:
             return _compile(source).render({**variables, "messages": messages})
         except Exception as error:  # a template is a program, and can fail as one does
@@ -187,9 +203,28 @@ def _render(source: str, variables: Mapping[str, Any], messages: list[Message]) 
     for spelling in conversation.spellings(messages):
         text = attempt(conversation.fitted(spelling, attempt))
         if text is not None:
-            return text
+            return text, spelling
         reason = reason or refusals[-1]
     raise RequestError(f"the chat template refused the conversation: {NO_MARKUP.unmarked(reason or '')}")
+
+
+@functools.lru_cache(maxsize=16)
+def _reads_only_parts(source: str) -> bool:
+    """Some of SmolVLM's templates go through a text letter by letter, and write none."""
+
+    def writes(message: Message) -> bool:
+        try:
+            return _CUT in _compile(source).render({"messages": [message]})
+        except Exception:  # as in `_render`
+            return False
+
+    message = {"role": "user", "content": _CUT}
+    return not writes(message) and writes(_in_parts(message))
+
+
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 class _GenerationTag(jinja2.ext.Extension):

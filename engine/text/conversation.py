@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...model.base.errors import RequestError, brief
+from . import image_parts
 
 Message = dict[str, Any]
 Render = Callable[[list[Message]], str | None]  # None if the template refuses
@@ -57,13 +58,18 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def plain_messages(messages: Any, template: str, legacy: bool = False) -> list[Message]:
-    """Content comes out as text, a list of text parts, or a tool's result as data."""
+def plain_messages(messages: Any, template: str, images: list[object], legacy: bool = False) -> list[Message]:
+    """Content comes out as text, a list of parts, or a tool's result as data.
+
+    An image's source goes to `images`, and its part has only its `index` there, so that no template can touch it.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError(f"messages must be a list of at least one message, not {brief(messages)}")
     # A template that names one of the other roles gets it as it is.
     aliases = {name: role for name, role in _ROLE_ALIASES.items() if not re.search(f"['\"]{name}['\"]", template)}
-    plain = [_plain_message(message, index, index == len(messages) - 1) for index, message in enumerate(messages)]
+    plain = [
+        _plain_message(message, index, index == len(messages) - 1, images) for index, message in enumerate(messages)
+    ]
     merges = "developer" in aliases and any(message["role"] == "developer" for message in plain)
     merged: list[Message] = []
     for message in plain:
@@ -96,7 +102,7 @@ def with_instruction(messages: list[Message], text: str) -> list[Message]:
     return [messages[0] | {"content": _joined("\n\n", as_text(messages[0]["content"]), text)}, *messages[1:]]
 
 
-def _plain_message(message: Any, index: int, is_last: bool) -> Message:
+def _plain_message(message: Any, index: int, is_last: bool, images: list[object]) -> Message:
     if isinstance(message, Mapping) and message.get("role") is None and "from" in message:
         message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items() if value is not None}
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -114,7 +120,7 @@ def _plain_message(message: Any, index: int, is_last: bool) -> Message:
         misplaced = plain.keys() - _BESIDE_NO_CONTENT
         if misplaced or (is_last and role not in ("assistant", "tool")):
             raise RequestError(f"message {index} has no content; it is {brief(message)}")
-    plain["content"] = _plain_content(plain.get("refusal", "") if content is None else content, role, index)
+    plain["content"] = _plain_content(plain.get("refusal", "") if content is None else content, role, index, images)
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain["reasoning"])
     if "tool_calls" in plain:
@@ -124,23 +130,39 @@ def _plain_message(message: Any, index: int, is_last: bool) -> Message:
     return plain
 
 
-def _plain_content(content: Any, role: str, index: int) -> Any:
+def _plain_content(content: Any, role: str, index: int, images: list[object]) -> Any:
     if isinstance(content, str):
         return content
     is_list = isinstance(content, list | tuple)
     if role in ("tool", "ipython", "function", "observation") and not (is_list and any(map(_is_part, content))):
         return content if isinstance(content, Mapping) else _as_json(content)
     if not is_list:
-        raise RequestError(f"the content of message {index} must be text or a list of text parts, not {brief(content)}")
-    texts = [_part_text(part, index) for part in content]
-    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+        raise RequestError(f"the content of message {index} must be text or a list of parts, not {brief(content)}")
+    parts: list[Message] = []
+    for part in content:
+        if image_parts.is_image(part):
+            parts.append({"type": "image", "index": len(images)})
+            images.append(image_parts.source_of(part))
+        else:
+            parts.append({"type": "text", "text": _part_text(part, index)})
+    return parts if len(parts) > 1 or _has_image(parts) else as_text(parts)
+
+
+def _has_image(content: object) -> bool:
+    return isinstance(content, list) and any(part["type"] == "image" for part in content)
+
+
+def image_order(messages: list[Message]) -> list[int]:
+    """The indices of the images of plain messages, which another spelling may have moved."""
+    contents = (message["content"] for message in messages if _has_image(message["content"]))
+    return [part["index"] for content in contents for part in content if part["type"] == "image"]
 
 
 def _is_part(item: Any) -> bool:
     """As against an item of a tool's result, which may have a `type` of its own."""
     if not isinstance(item, Mapping):
         return False
-    return item.get("type") in (*_TEXT_PARTS, "image", "image_url", "input_audio") or list(item) == ["text"]
+    return item.get("type") in (*_TEXT_PARTS, *image_parts.TYPES, "input_audio") or list(item) == ["text"]
 
 
 def _part_text(part: Any, index: int) -> str:
@@ -148,7 +170,7 @@ def _part_text(part: Any, index: int) -> str:
         return part
     if isinstance(part, Mapping) and (part.get("type") or "text") in _TEXT_PARTS and isinstance(part.get("text"), str):
         return part["text"]
-    raise RequestError(f"message {index} has a part that is not text, {brief(part)}; only text is implemented")
+    raise RequestError(f"message {index} has the part {brief(part)}; only text and images are implemented")
 
 
 def _plain_call(call: Any, index: int) -> dict[str, Any]:
@@ -172,6 +194,8 @@ def _plain_call(call: Any, index: int) -> dict[str, Any]:
 
 
 def as_text(content: Any) -> str:
+    if _has_image(content):
+        raise RequestError("the chat template has no place for an image in that message; put it in a user's message")
     if isinstance(content, list):
         return _joined("\n", *(part["text"] for part in content))
     return content if isinstance(content, str) else _as_json(content)

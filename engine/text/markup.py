@@ -14,6 +14,7 @@ from typing import SupportsIndex
 from ...model.base.errors import RequestError
 
 MAX_QUOTED = 100_000  # tokens of markup in the users' part of one prompt
+IMAGE_PLACEHOLDERS = {"qwen3_5": "<|image_pad|>", "siglip": "<image>"}  # by kind of tower
 
 # Letters pass through a template's filters unchanged.
 _MARK = "".join(secrets.choice(string.ascii_lowercase) for _ in range(20))

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,13 @@ from ..backend import Backend, Context, Drawing, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
 from ..kernels.native import (
+    affine,
     attention,
     compiler,
     deltanet,
     experts,
     ffi,
+    full_attention,
     isa,
     lora,
     memory,
@@ -32,12 +35,14 @@ from ..kernels.native.codes import CodedBytes, CodedFloats
 from ..kernels.native.ffi import Cpu
 from ..kernels.native.logits import scaled
 from ..kernels.native.panels import PANEL, Panels
+from ..kernels.native.shorts import Shorts, multiplies_shorts
 from ..layers.linear import adapted, matmul
 from ..weights.coded import Coded
 from ..weights.formats import WeightFormat
 from ..weights.int4 import Int4Weight
 from ..weights.matrices import Plain
 from ..weights.params import Attention, DeltaNet, Experts, LowRank
+from ..weights.tower import Affine, LayerNorm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,7 @@ class Native(Backend):
     bfloat16: bool = False  # the cache is bfloat16, and dense products may round their activations to it
     int8_activations: bool = False  # products with packed weights round theirs
     int8_head: bool = False  # the head has an 8-bit copy, which products read
+    rounds_tower: bool = False  # to 13 bits: its weights, and on x86 what they meet too
 
     def __str__(self) -> str:
         threads = f"{self.cpu.threads} thread{'s' * (self.cpu.threads > 1)}"
@@ -119,6 +125,8 @@ class Native(Backend):
         encoding = weight.format.encoding
         if encoding == "coded":
             return CodedBytes if self.int8_activations else CodedFloats
+        if encoding == "int16" and multiplies_shorts(self.cpu.isa):
+            return Shorts
         if encoding in ("int4", "int8") and self.int8_activations:
             return Bytes
         if encoding == "bfloat16" and self.bfloat16 and self.cpu.isa.has("avx512bf16"):
@@ -168,6 +176,30 @@ class Native(Backend):
         assert pool is not None, "native kernels have no gradient, so whole sequences are left to XLA"
         gates = adapted(x[: context.rows], p.gates, context)
         return deltanet.mix(p, pool, total(partials, context.rows), gates, context, self.cpu)
+
+    def for_tower(self, exact: bool) -> "Native":
+        return Native(cpu=self.cpu, rounds_tower=not exact)
+
+    def lay_out_tower(self, weight: jax.Array, dtype: DTypeLike) -> Panels:
+        if self.rounds_tower:
+            return panels.rounded_to_shorts(weight)
+        return panels.of_dense(weight, jnp.float32, jnp.float32)
+
+    def affine(
+        self,
+        x: jax.Array,
+        p: Affine,
+        live: jax.Array,
+        *,
+        norm: LayerNorm | None = None,
+        activation: Activation | None = None,
+        onto: jax.Array | None = None,
+    ) -> jax.Array:
+        weight = cast(Panels, p.weight)
+        return affine.apply(x, weight, p.bias, live, norm, activation, onto, self._arithmetic(weight), self.cpu)
+
+    def full_attention(self, qkv: jax.Array, live: jax.Array) -> jax.Array:
+        return full_attention.attend(qkv, live, self.rounds_tower and multiplies_shorts(self.cpu.isa), self.cpu)
 
     def argmax(self, x: jax.Array) -> jax.Array:
         return sampling.best(x, None, self.cpu)[0]

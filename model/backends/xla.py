@@ -1,6 +1,7 @@
 """The reference back end, all in plain JAX. It is what `forward` differentiates."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,13 @@ from jax.typing import DTypeLike
 from ..backend import Backend, Context, Drawing, HeadRows, total
 from ..cache import RecurrentState
 from ..config import Activation, AttentionConfig, ModelConfig
-from ..kernels.xla import attention, deltanet, experts, linear, norm, rope, sampling
+from ..kernels.xla import attention, deltanet, experts, linear, norm, rope, sampling, tower
 from ..weights.coded import Coded
 from ..weights.formats import WeightFormat
 from ..weights.matrices import Plain, dequantize, selected
 from ..weights.params import Attention, DeltaNet, Experts, LowRank
 from ..weights.specs import specs
+from ..weights.tower import Affine, LayerNorm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +101,28 @@ class Xla(Backend):
         self, p: DeltaNet, pool: RecurrentState | None, partials: jax.Array, x: jax.Array, context: Context
     ) -> tuple[RecurrentState | None, jax.Array]:
         return deltanet.mix(p, pool, partials, x, context)
+
+    def affine(
+        self,
+        x: jax.Array,
+        p: Affine,
+        live: jax.Array,
+        *,
+        norm: LayerNorm | None = None,
+        activation: Activation | None = None,
+        onto: jax.Array | None = None,
+    ) -> jax.Array:
+        dtype = p.weight.dtype
+        x = tower.layer_norm(x, norm) if norm else x
+        y = total(self.partial_sums(x.astype(dtype), cast(Plain, p.weight), dtype), len(x))
+        if p.bias is not None:
+            y += p.bias
+        if activation:
+            y = linear.activate(y, activation)
+        return y.astype(dtype) if onto is None else onto + y
+
+    def full_attention(self, qkv: jax.Array, live: jax.Array) -> jax.Array:
+        return tower.full_attention(qkv, live, self.gpu)
 
     def argmax(self, x: jax.Array) -> jax.Array:
         return x.argmax(-1).astype(jnp.int32)

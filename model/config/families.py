@@ -177,6 +177,8 @@ _FAMILIES = {
     "gemma4": _Family(gemma.gemma4, _GEMMA4, ("final_logit_softcapping",), _GELU),
     "gemma4_unified": _Family(gemma.gemma4, _GEMMA4_UNIFIED, ("final_logit_softcapping",), _GELU),
 }
+_AROUND_LLAMA = "idefics3", "smolvlm"  # a vision tower before a language model
+_FAMILIES |= dict.fromkeys(_AROUND_LLAMA, _FAMILIES["llama"])
 _FAMILIES |= {f"{name}_text": family for name, family in _FAMILIES.items() if name.startswith(("qwen3_5", "gemma"))}
 
 
@@ -185,6 +187,10 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     text = text_settings(raw)
     if not isinstance(name, str) or name not in _FAMILIES:
         raise CheckpointError(f"model_type {brief(name)} is not implemented; use one of {', '.join(_FAMILIES)}")
+    if name in _AROUND_LLAMA and (inner := text.get("model_type")) not in (None, "llama"):
+        raise CheckpointError(
+            f"a text_config of model_type {brief(inner)} is not implemented for {name} (only llama is)"
+        )
     family = _FAMILIES[name]
     _refuse_unimplemented(raw.get("architectures"), name, text, {**_FIXED, **family.fixed})
     passed_over = {key: neutral for key, neutral in _PASSED_OVER.items() if key not in family.heeded}

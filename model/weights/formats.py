@@ -18,7 +18,7 @@ from .specs import EMBEDDING, HEAD, Spec, specs
 from .turns import TurnKind
 
 # Of tensors' names. Some trainers save it several times over.
-PREFIX = re.compile(r"^((model|language_model)\.)+")
+PREFIX = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
 Rounding = Literal["nearest", "scaled", "rotated"]  # the last two give each matrix a `Turn`

@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -12,12 +12,26 @@ import pydantic
 from ...engine import RequestError
 from ...model.base import disk
 from ...model.base.errors import brief, explain
-from ..reading import read_file
+from ..reading import MAX_BYTES, read_file
+
+
+class _TextPart(pydantic.BaseModel, frozen=True, extra="forbid"):
+    type: Literal["text"] = "text"
+    text: pydantic.StrictStr
+
+
+class _Url(pydantic.BaseModel, frozen=True):
+    url: pydantic.StrictStr
+
+
+class _ImagePart(pydantic.BaseModel, frozen=True, extra="forbid"):
+    type: Literal["image_url"] = "image_url"
+    image_url: _Url
 
 
 class Message(pydantic.BaseModel, frozen=True, extra="forbid"):
     role: Literal["system", "user", "assistant"]
-    content: pydantic.StrictStr
+    content: pydantic.StrictStr | list[_TextPart | _ImagePart]
 
 
 class _File(pydantic.BaseModel):
@@ -30,7 +44,10 @@ class Conversation:
     messages: tuple[Message, ...] = ()
     start: int = 0  # the messages before this one no longer fit the context
 
-    def with_message(self, role: Literal["user", "assistant"], content: str) -> Self:
+    def with_message(self, role: Literal["user", "assistant"], text: str, images: Sequence[str] = ()) -> Self:
+        """`images` are URLs."""
+        parts: list[_TextPart | _ImagePart] = [_ImagePart(image_url=_Url(url=url)) for url in images]
+        content = [*parts, _TextPart(text=text)] if parts else text
         return dataclasses.replace(self, messages=(*self.messages, Message(role=role, content=content)))
 
     def without_reply(self) -> Self:
@@ -38,7 +55,7 @@ class Conversation:
         end = max(self._turns(), default=-1) + 1
         return dataclasses.replace(self, messages=self.messages[:end])
 
-    def seen(self) -> list[dict[str, str]]:
+    def seen(self) -> list[dict[str, object]]:
         """What the model is sent."""
         opening = [] if self.system is None else [Message(role="system", content=self.system)]
         return [message.model_dump() for message in (*opening, *self.messages[self.start :])]
@@ -59,9 +76,12 @@ class Conversation:
     def save(self, path: Path) -> None:
         """All of it, as OpenAI's `messages`. The file appears whole or not at all, and only its owner can read it."""
         content = json.dumps({"messages": dataclasses.replace(self, start=0).seen()}, ensure_ascii=False, indent=2)
+        data = f"{content}\n".encode(errors="backslashreplace")
+        if len(data) > MAX_BYTES:
+            raise RequestError(f"the conversation is over the {MAX_BYTES >> 20} MiB that /load could read again")
         try:
             with disk.replacing(path, 0o600) as file:
-                file.write(f"{content}\n".encode(errors="backslashreplace"))
+                file.write(data)
         except OSError as error:
             raise RequestError(f"can't write {brief(str(path), 200)}: {error.strerror}") from None
 
@@ -75,6 +95,6 @@ class Conversation:
                 messages = _File.model_validate_json(text).messages
         except pydantic.ValidationError as error:
             raise RequestError(f"{path} is not a conversation as /save writes it ({explain(error)})") from None
-        if messages and messages[0].role == "system":
-            return cls(messages[0].content, tuple(messages[1:]))
+        if messages and messages[0].role == "system" and isinstance(system := messages[0].content, str):
+            return cls(system, tuple(messages[1:]))
         return cls(None, tuple(messages))

@@ -8,15 +8,16 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ...engine import LLM, HeadraceError, RequestError
+from ...engine.images.sources import scheme_of
 from ...engine.llm import engine_of
 from ...model.base.errors import ContextLengthError, brief
 from .. import console, flags, stopwatch
-from ..reading import read_file
+from ..reading import image_url, read_file
 from .conversation import Conversation
 from .settings import ChatSettings
 
@@ -35,13 +36,16 @@ class Command(NamedTuple):
 
 
 class Session:
-    def __init__(self, llm: LLM, values: flags.Values, conversation: Conversation) -> None:
+    def __init__(self, llm: LLM, values: flags.Values, conversation: Conversation, images: Sequence[str] = ()) -> None:
         self._llm = llm
         self._values = values
         self._settings = ChatSettings(llm, values)
         self._conversation = conversation
         self._unanswered: str | None = None  # the last message, if its reply was stopped or failed
         self._attached: list[str] = []
+        self._images = list(images)  # the URLs of those for the next message
+        if images:
+            engine_of(llm).preparer.images.check()
         self._own_files: set[Path] = set()  # that hold this conversation, so /save may replace them
         self._over = False
         self.commands = {
@@ -53,6 +57,7 @@ class Session:
                 self._system, "[TEXT]", "Show the system message, or set it. The text default resets it."
             ),
             "/file": Command(self._file, "PATH", "Send a text file with the next message."),
+            "/image": Command(self._image, "PATH", "Send an image with the next message."),
             "/retry": Command(self._retry, "", "Answer the last message again."),
             "/save": Command(self._save, "PATH", "Write the conversation to a JSON file."),
             "/load": Command(self._load, "PATH", "Go on with a saved conversation, in place of this one."),
@@ -93,8 +98,9 @@ class Session:
 
     def send(self, text: str) -> None:
         self._unanswered = text
-        self._answer(self._conversation.with_message("user", "\n\n".join([*self._attached, text])))
+        self._answer(self._conversation.with_message("user", "\n\n".join([*self._attached, text]), self._images))
         self._attached = []
+        self._images = []
 
     def _answer(self, asked: Conversation) -> None:
         """The conversation changes only once the reply is whole."""
@@ -158,10 +164,17 @@ class Session:
         text = read_file(str(path))
         if not text.strip():
             raise RequestError(f"{path} is empty")
-        attached = [*self._attached, f"{path.name}:\n{text}"]
-        tokens = self._length(Conversation(self._conversation.system).with_message("user", "\n\n".join(attached)))
-        self._attached = attached
-        _say(f"{path} will go with your next message, which has {tokens:,} tokens so far.")
+        self._attach(path, [*self._attached, f"{path.name}:\n{text}"], self._images)
+
+    def _image(self, argument: str) -> None:
+        name = argument if scheme_of(argument) else str(_path(argument))
+        self._attach(name, self._attached, [*self._images, image_url(name)])
+
+    def _attach(self, name: Path | str, texts: list[str], images: list[str]) -> None:
+        tokens = self._length(Conversation(self._conversation.system).with_message("user", "\n\n".join(texts), images))
+        self._attached = texts
+        self._images = images
+        _say(f"{name} will go with your next message, which has {tokens:,} tokens so far.")
 
     def _retry(self, _: str) -> None:
         if self._unanswered is not None:
@@ -194,6 +207,7 @@ class Session:
         self._conversation = conversation
         self._unanswered = None
         self._attached = []
+        self._images = []
         self._own_files = set()
 
     def _exit(self, _: str) -> None:

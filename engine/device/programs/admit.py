@@ -19,6 +19,7 @@ class Admission(NamedTuple):
     settings: np.ndarray | None = None  # from `SamplerSettings.pack`
     seen: np.ndarray | None = None  # [vocab], as in `SamplerState`
     bias: np.ndarray | None = None
+    shift: int = 0  # as in `State`
 
 
 class AdmitInputs(NamedTuple):
@@ -29,6 +30,7 @@ class AdmitInputs(NamedTuple):
     settings: jax.Array
     seen: jax.Array
     bias: jax.Array
+    shift: jax.Array | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Admit(Program[AdmitInputs, None]):
             settings=vector(admission.settings, sampler.SETTINGS_WORDS),
             seen=vector(admission.seen, layout.vocab_size),
             bias=vector(admission.bias, layout.vocab_size, np.float32),
+            shift=sent(np.int32(admission.shift)) if layout.shifts_positions else None,
         )
 
     def example(self, layout: Layout) -> AdmitInputs:
@@ -61,5 +64,7 @@ class Admit(Program[AdmitInputs, None]):
             cache = cache.replace(window_table=cache.window_table.at[slot].set(inputs.window_pages))
         if adapters := state.adapters:
             state = state.replace(adapters=adapters.replace(places=adapters.places.at[slot].set(inputs.adapter_place)))
+        if state.shifts is not None:
+            state = state.replace(shifts=state.shifts.at[slot].set(inputs.shift))
         admitted = sampler.admit(state.sampler, slot, inputs.settings, inputs.seen, inputs.bias)
         return state.replace(cache=cache, sampler=admitted), None

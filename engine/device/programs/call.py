@@ -28,6 +28,16 @@ class Guess(NamedTuple):
     mask: np.ndarray | None  # for the token after it
 
 
+class ImageChunk(NamedTuple):
+    """What images make of a chunk that begins before the last of them ends."""
+
+    start: int  # its first row in the batch
+    at: np.ndarray  # its tokens that stand for an image, from there
+    rows: np.ndarray  # what the tower has made of those
+    offsets: np.ndarray | None  # as in `ImageInputs`, as far as any is not 0
+    axes: tuple[int, ...]
+
+
 class Call(NamedTuple):
     """A plan, and what its requests add to it. With no arguments it runs nothing."""
 
@@ -37,6 +47,7 @@ class Call(NamedTuple):
     probe: Probe | None = None
     pooled: bool = False  # a row wants its final states
     guesses: Mapping[int, Sequence[Guess]] = {}  # of those among the rows whose drafts are the host's
+    images: Sequence[ImageChunk] = ()
 
 
 class Outcome(NamedTuple):

@@ -1,5 +1,6 @@
 """One step over chunks of prompts, with any decoding rows beside them. The head runs in `sample` and `score`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -12,8 +13,8 @@ from ....model.cache import NO_SLOT, Batch, Blocks
 from ....model.decoder import Probe
 from ....sched import Plan
 from ..layout import Layout
-from ..state import Models, State, Stepped
-from .call import Call, Field, ProbeShape
+from ..state import ImageInputs, Models, State, Stepped
+from .call import Call, Field, ImageChunk, ProbeShape
 from .program import Program, sent
 
 
@@ -74,9 +75,23 @@ def planned_batch(fields: PrefillFields[jax.Array]) -> Batch:
     return Batch(fields.tokens, fields.positions, fields.slots, fields.pages, fields.counts[0], blocks)
 
 
+def _pack_images(layout: Layout, chunks: Sequence[ImageChunk], size: int, axes: tuple[int, ...]) -> ImageInputs:
+    params = layout.models.params
+    rows = np.zeros((size, params.config.hidden_size), layout.backend.activation_dtype(params.dtype))
+    replaced = np.zeros(size, bool)
+    offsets = np.zeros((3, size), np.int32)
+    for chunk in chunks:
+        rows[chunk.start + chunk.at] = chunk.rows
+        replaced[chunk.start + chunk.at] = True
+        if chunk.offsets is not None:
+            offsets[:, chunk.start : chunk.start + chunk.offsets.shape[1]] = chunk.offsets
+    return ImageInputs(sent(rows), sent(replaced), sent(offsets) if axes else None, axes)
+
+
 class PrefillInputs(struct.PyTreeNode):
     fields: jax.Array
     probe: Probe | None
+    images: ImageInputs | None
     most_rows: int = struct.field(pytree_node=False)
 
 
@@ -84,9 +99,12 @@ class PrefillInputs(struct.PyTreeNode):
 class Prefill(Program[PrefillInputs, tuple[jax.Array, list[jax.Array]]]):
     size: int  # a bucket of tokens
     probe: ProbeShape | None = None
+    image_axes: tuple[int, ...] | None = None  # for a step with images: `VisionConfig.position_axes`
 
     def pack(self, layout: Layout, call: Call) -> PrefillInputs:
-        return PrefillInputs(pack_plan(call.plan, self.size, layout.limits.block_size), call.probe, layout.most_rows)
+        fields = pack_plan(call.plan, self.size, layout.limits.block_size)
+        images = None if self.image_axes is None else _pack_images(layout, call.images, self.size, self.image_axes)
+        return PrefillInputs(fields, call.probe, images, layout.most_rows)
 
     def example(self, layout: Layout) -> PrefillInputs:
         return self.pack(layout, Call(probe=self.probe.example() if self.probe else None))
@@ -106,7 +124,7 @@ class Prefill(Program[PrefillInputs, tuple[jax.Array, list[jax.Array]]]):
             slots=state.sampler.live(batch.slots),
             pages=cache.pages_of(batch.slots, positions),
         )
-        state, hidden, probed = state.replace(cache=cache).step(models, batch, inputs.probe)
+        state, hidden, probed = state.replace(cache=cache).step(models, batch, inputs.probe, inputs.images)
         if models.drafter:
             last = batch.slots != jnp.append(batch.slots[1:], NO_SLOT)
             state = models.drafter.follow(models, state, Stepped(batch, hidden, last, fields.nexts))

@@ -104,6 +104,8 @@ class Floats(Arithmetic):
                 return word.view(FLOATS)
             case "bfloat16":
                 return (word & -0x10000 if i else word << 16).view(FLOATS)
+            case "int16":
+                return (word << 16 - 16 * i >> 16).to_float()
             case "int8":
                 return (word << 24 - 8 * i >> 24).to_float()
             case _:

@@ -171,6 +171,15 @@ class _SignedTwos(_ByFours):
                 total.set(_in_order(self.k, total + _sum_neighbours(self.k, twos)))
 
 
+def add_pairs(k: Code, total: Value, a: Value, b: Value) -> Value:
+    """On x86: adds to each lane the two products of its signed 16-bit halves."""
+    if _has_vnni(k.isa):
+        size = 512 if k.isa.has("avx512vnni") else 256
+        return by_registers(k, f"llvm.x86.avx512.vpdpwssd.{size}", size, INTS, total, a, b)
+    products = by_registers(k, "llvm.x86.avx2.pmadd.wd", 256, INTS, a.view(SHORTS), b.view(SHORTS))
+    return _in_order(k, total + products)
+
+
 def _in_order(k: Code, total: Value) -> Value:
     """Hides a sum behind empty assembly. Else LLVM puts off the additions, and keeps their terms on the stack."""
     if not k.isa.has("avx2"):

@@ -7,6 +7,7 @@ points. A line has a 32-bit word for each of the 64 outputs, which holds:
 |---|---|---|
 | float32 | one input | |
 | bfloat16 | two inputs | |
+| int16 | two inputs, of 13 bits | q * scale |
 | int8 | four inputs | q * scale |
 | int4 | eight inputs: byte j has input j in its low half, and input j + 4 in its high half | (q - zero) * scale |
 | coded | one of `Coded`'s words | as in `Coded`, with several of its groups or one of its spans in a group here |
@@ -32,7 +33,9 @@ from ...weights.turns import Turn
 from . import memory
 
 PANEL = 64
-_INPUTS_A_WORD = {"float32": 1, "bfloat16": 2, "int8": 4, "int4": 8}
+SHORT_RUN = 128  # see `shorts.py`
+SHORT_PEAK = 4095
+_INPUTS_A_WORD = {"float32": 1, "bfloat16": 2, "int16": 2, "int8": 4, "int4": 8}
 _SLAB = 1 << 20  # weights that are converted at once, which a cache holds
 
 
@@ -104,15 +107,22 @@ def of_dense(weight: jax.Array, held: Any, dtype: DTypeLike) -> Panels:
 
 
 def rounded_to_int8(weight: jax.Array, dtype: DTypeLike) -> Panels:
-    """Each group's largest magnitude becomes 127."""
-    layout = Format("int8", _group_for(weight.shape[1], [128, 64, 32]), "float32")
+    return _rounded(weight, dtype, Format("int8", _group_for(weight.shape[1], [128, 64, 32]), "float32"), 127)
+
+
+def rounded_to_shorts(weight: jax.Array) -> Panels:
+    return _rounded(weight, jnp.float32, Format("int16", SHORT_RUN, "float32"), SHORT_PEAK)
+
+
+def _rounded(weight: jax.Array, dtype: DTypeLike, layout: Format, peak: int) -> Panels:
+    """Each group's largest magnitude becomes `peak`."""
 
     def fields(rows: slice) -> dict[str, np.ndarray]:
         values = _padded(np.asarray(weight)[rows].astype(np.float32), layout.group)
         groups = values.reshape(len(values), -1, layout.group)
-        scales = np.abs(groups).max(-1) / 127
+        scales = np.abs(groups).max(-1) / peak
         with np.errstate(invalid="ignore"):  # a weight that isn't finite shows in its scale
-            q = np.rint(groups / np.where(scales > 0, scales, 1)[..., None]).astype(np.int8)
+            q = np.rint(groups / np.where(scales > 0, scales, 1)[..., None]).astype(layout.encoding)
         return {"words": q.reshape(len(q), -1).view(np.uint32), "scales": scales}
 
     return Panels(weight.shape, dtype, _write(weight, weight.shape, layout, fields), layout)
