@@ -1,7 +1,7 @@
 """Who holds each page and slot, and which prefixes the idle ones still remember.
 
-A block's key is a hash of every token and image up to its end, so equal keys mean equal contents. An entry is made when its work
-is planned, not when it has run: calls, and the blocks within a call, run in the order in which they were planned.
+A block's key is a hash of every token and image up to its end, so equal keys mean equal contents. An entry is made
+when its work is planned, not when it has run: calls, and the blocks within a call, run in the order of their planning.
 
 On a CPU a page or slot costs memory from its first write. So those that have been used go out before the others, and
 what is kept only for reuse grows into the unused ones only up to a limit.

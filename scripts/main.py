@@ -25,6 +25,7 @@ COMMANDS = {
     "bench throughput": "Time many requests at once.",
     "bench speculation": "Time real text with drafts and without.",
     "bench structured": "Time JSON extractions with a schema and without.",
+    "bench images": "Time replies about images.",
     "bench scaling": "Simulate a CPU with more cores.",
     "bench lora": "Time decoding with adapters and without.",
     "bench kernels": "Time the hot operations alone.",

@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 from pathlib import Path
@@ -24,7 +25,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("oracle", "parity")
+pytest.register_assert_rewrite("oracle", "parity", "seeing")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -60,6 +61,14 @@ def checkpoint(tmp_path_factory):
         return made[family]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def sighted(tmp_path_factory):
+    """The same for a family with a vision tower."""
+    import seeing
+
+    return functools.cache(lambda family: seeing.write(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

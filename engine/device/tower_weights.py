@@ -73,7 +73,7 @@ class TowerWeights:
 
         def read(name: str, shape: Shape) -> jax.Array:
             if files is None:
-                return jax.device_put(_random(name, shape))
+                return jax.device_put(random_tensor(name, shape))
             return jax.device_put(np.asarray(swapped[name] if name in swapped else files.read_spare(name), np.float32))
 
         path = None
@@ -93,7 +93,7 @@ class TowerWeights:
         self.swapped = {}
 
 
-def _random(name: str, shape: Shape) -> np.ndarray:
+def random_tensor(name: str, shape: Shape) -> np.ndarray:
     """Of a sane size, and the same every time."""
     values = np.random.default_rng(zlib.crc32(name.encode())).uniform(-1, 1, shape).astype(np.float32)
     if len(shape) > 1:

@@ -12,7 +12,10 @@ from ...model.base.errors import RequestError, brief
 
 MAX_REDIRECTS = 3
 _REDIRECTS = 301, 302, 303, 307, 308
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 
 
 def fetch(url: str, hosts: Collection[str], most_bytes: int, deadline: float) -> bytes:

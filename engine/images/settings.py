@@ -1,4 +1,4 @@
-"""The keys of a `preprocessor_config.json`, with transformers' defaults, and what `mm_processor_kwargs` makes of them."""
+"""The keys of a `preprocessor_config.json`, with transformers' defaults, which `mm_processor_kwargs` may change."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self

@@ -47,7 +47,7 @@ class ImageFiles:
             return read_file(allowed_path(url, self._folder))
         if scheme is None:
             raise RequestError(
-                f"{brief(url)} is not a URL; send data:image/png;base64,... or, in Python, a pathlib.Path or a PIL image"
+                f"{brief(url)} is not a URL; send data:image/png;base64,... or, in Python, a Path or a PIL image"
             )
         from .fetch import fetch  # ssl is slow to import
 

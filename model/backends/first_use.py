@@ -28,6 +28,7 @@ from ..weights.coded import Coding
 from ..weights.formats import WeightFormat
 from ..weights.params import LowRank
 from ..weights.specs import Spec
+from ..weights.tower import Affine, LayerNorm
 from ..weights.turns import Turn
 from . import verdicts
 from .examples import example_batch, example_runs, normal
@@ -77,7 +78,7 @@ def _check_in_child() -> str | None:
 
 def check(cpu: Cpu) -> str | None:
     exact = Native(cpu=cpu)
-    rounding = dataclasses.replace(exact, bfloat16=True, int8_activations=True, int8_head=True)
+    rounding = dataclasses.replace(exact, bfloat16=True, int8_activations=True, int8_head=True, rounds_tower=True)
     expected = jax.device_get(examples(Xla()))
     for backend, tolerance in ((exact, 1e-4), (rounding, 3e-2)):
         if problem := verdicts.compare(jax.device_get(examples(backend)), expected, tolerance).problem:
@@ -88,7 +89,7 @@ def check(cpu: Cpu) -> str | None:
 def examples(backend: Backend) -> list[Any]:
     """Between them they call every kernel, and every kind of product."""
     return jax.tree.leaves(
-        [_step(backend), _products(backend), jax.jit(functools.partial(_rows, backend))(normal(3, 70))]
+        [_step(backend), _products(backend), _tower(backend), jax.jit(functools.partial(_rows, backend))(normal(3, 70))]
     )
 
 
@@ -153,3 +154,15 @@ def _products(backend: Backend) -> list[Any]:
     adapters = LowRank(normal(2, 2, 4, 128), normal(2, 4, 128), ranks, widths=(100, 28))
     places = np.array([1, NO_ADAPTER, 0, 0, 1, 1, 0], np.int32)
     return [*products, jax.jit(backend.add_low_rank)(x, x, adapters, places)]
+
+
+def _tower(backend: Backend) -> jax.Array:
+    """One product with every stage, and attention over more than a span."""
+    product = Affine(backend.lay_out_tower(jnp.asarray(normal(96, 32) / 8), jnp.float32), jnp.asarray(normal(96)))
+    norm = LayerNorm(jnp.asarray(normal(32)), jnp.asarray(normal(32)), 1e-6)
+
+    def run(product: Affine, x: jax.Array, live: jax.Array) -> jax.Array:
+        qkv = backend.affine(x, product, live, norm=norm, activation="gelu", onto=jnp.tile(x, (1, 3)))
+        return backend.full_attention(qkv.reshape(len(x), 3, 2, 16), live)[:133]
+
+    return jax.jit(run)(product, normal(140, 32), np.int32(133))

@@ -72,17 +72,17 @@ def installed(names: Sequence[str]) -> list[str]:
 
 def run_peers(names: Sequence[str], job: dict[str, Any]) -> dict[str, Any]:
     """By package, what its function in `peers.py` returns."""
-    results = {name: _run_peer(name, name, job) for name in installed(names)}
+    results = {name: run_peer(name, name, job) for name in installed(names)}
     return {name: result for name, result in results.items() if result}
 
 
 def run_program(path: str, flags: Sequence[str], job: dict[str, Any]) -> dict[str, Any]:
     """A `llama-batched-bench`. Its results are named after the nearest folder that isn't a `build` or a `bin`."""
     label = next((part for part in reversed(Path(path).parent.parts) if part not in ("build", "bin")), path)
-    return _run_peer("batched_bench", path, job | {"program": path, "label": label, "flags": list(flags)})
+    return run_peer("batched_bench", path, job | {"program": path, "label": label, "flags": list(flags)})
 
 
-def _run_peer(function: str, name: str, job: dict[str, Any]) -> dict[str, Any]:
+def run_peer(function: str, name: str, job: dict[str, Any]) -> dict[str, Any]:
     """Empty if it failed."""
     log.info("Running %s", name)
     with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,8 @@
 Only this module imports torch, and it never imports JAX.
 """
 
+import base64
+import io
 import json
 import statistics
 import sys
@@ -63,6 +65,34 @@ def transformers(job: PeerRun) -> Results:
     if job["reference"]:
         result["kl"] = mean_kl(job["reference"], job["text"], logits)
     return {"transformers": result}
+
+
+def transformers_on_images(job: PeerRun) -> dict[str, float]:
+    """The median seconds of a run, in batches that its memory holds. The first run warms up."""
+    import torch
+    from PIL import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    gpu = torch.cuda.is_available()
+    dtype = job["dtype"] if job["dtype"] in ("bfloat16", "float32") else "bfloat16" if gpu else "float32"
+    processor = AutoProcessor.from_pretrained(job["model"], revision=job["revision"])
+    model: Any = AutoModelForImageTextToText.from_pretrained(job["model"], revision=job["revision"], dtype=dtype)
+    model.to("cuda" if gpu else "cpu")
+    parts = [{"type": "image"}, {"type": "text", "text": job["question"]}]
+    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    lengths = {"min_new_tokens": job["output_len"], "max_new_tokens": job["output_len"]}
+    size = 32 if gpu else 4
+
+    def seconds(urls: list[str]) -> float:
+        start = time.perf_counter()
+        for first in range(0, len(urls), size):
+            files = (io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in urls[first : first + size])
+            images = [[Image.open(file)] for file in files]
+            inputs = processor(text=[text] * len(images), images=images, return_tensors="pt", **job["processor"])
+            model.generate(**inputs.to(model.device), do_sample=False, **lengths).cpu()
+        return time.perf_counter() - start
+
+    return {"transformers": statistics.median(list(map(seconds, job["runs"]))[1:])}
 
 
 def vllm(job: PeerRun) -> Results:
@@ -144,6 +174,7 @@ def torch(job: PeerRun) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    peer = {each.__name__: each for each in (transformers, vllm, llama_cpp, batched_bench, torch)}[sys.argv[1]]
+    peers = transformers, transformers_on_images, vllm, llama_cpp, batched_bench, torch
+    peer = {each.__name__: each for each in peers}[sys.argv[1]]
     path = Path(sys.argv[2])
     path.write_text(json.dumps(peer(json.loads(path.read_text()))))

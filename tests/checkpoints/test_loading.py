@@ -17,10 +17,13 @@ import tiny
 from headrace.checkpoints import load_params as load
 from headrace.checkpoints.checkpoint import open_checkpoint, reference_shape
 from headrace.checkpoints.tensors import Tensors
+from headrace.checkpoints.vision import check_tower
 from headrace.engine import LLM, CheckpointError
 from headrace.model.config.families import parse_config
+from headrace.model.config.vision import REFERENCE_TOWER, parse_vision
 from headrace.model.weights.formats import WeightFormat
 from headrace.model.weights.specs import specs
+from headrace.model.weights.tower import tensor_shapes
 from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from safetensors.numpy import save_file
 
@@ -189,6 +192,9 @@ def test_all_738_tensors_of_the_reference_model(tmp_path):
     for spec in specs(files.config)[-40:]:  # the last four layers have every kind of tensor
         assert files.fetcher(WeightFormat(jnp.bfloat16))(spec).shape == spec.shape
     assert open_checkpoint(str(tmp_path)).end_ids == {248_044}
+    tower = parse_vision("qwen3_5", {"vision_config": REFERENCE_TOWER}, files.config)
+    check_tower(tower, files.spare_shapes, "the 4B")
+    assert len(tensor_shapes(tower)) == 297
 
 
 def test_other_qwen_configs():

@@ -20,17 +20,20 @@ from headrace.engine.device.hardware import Memory
 from headrace.engine.device.mesh import Mesh
 from headrace.engine.device.planner import Planner
 from headrace.engine.device.programs.decode import Decode
+from headrace.engine.device.programs.encode import tower_programs
 from headrace.engine.device.programs.prefill import Prefill
 from headrace.engine.device.programs.sample import Sample
 from headrace.engine.device.speculation.draft_model import DraftModel
 from headrace.engine.device.speculation.mtp import Mtp
 from headrace.engine.device.speculation.ngram import Ngram
 from headrace.engine.device.speculation.speculate import Speculate
+from headrace.engine.device.tower_plan import TowerForm
 from headrace.model.backends import card_checks, card_examples, cards
 from headrace.model.backends.pallas import Pallas
 from headrace.model.backends.xla import Xla
 from headrace.model.config import LayerConfig
 from headrace.model.config.families import REFERENCE_SETTINGS, parse_config
+from headrace.model.config.vision import REFERENCE_TOWER, parse_vision
 from headrace.model.kernels.pallas import Card, tilings
 from headrace.model.kernels.pallas.tuning import Tiling, TunedProduct, Tuning
 from headrace.model.layers.linear import matmul
@@ -214,6 +217,19 @@ def compile_step(card, compile_for, tmp_path):
         return compile_for(lambda: lowering.lower(shape, layout, sharding), options), thunks.read(tmp_path)
 
     return run
+
+
+@pytest.mark.skipif(CARD != "H100", reason="it has no kernel of ours")
+def test_the_vision_tower_at_its_largest(compile_step):
+    form = TowerForm(parse_vision("qwen3_5", {"vision_config": REFERENCE_TOWER}, REFERENCE), PALLAS, jnp.bfloat16)
+    layout = layout_of(slice(3, 4), WeightFormat(jnp.bfloat16), PALLAS)
+    layout = dataclasses.replace(layout, shifts_positions=True)
+    for program in tower_programs(form, 65_536):
+        used = compile_step(layout, program)[0].memory_analysis().temp_size_in_bytes
+        print(used)
+        assert used + 2 * 4 * 65_536 * form.config.width < form.working_bytes(65_536) < 6 * 10**9
+    compiled, launched = compile_step(layout, Prefill(512, None, form.config.position_axes))
+    assert not waits_for_the_host(compiled, launched)
 
 
 def waits_for_the_host(compiled, launched):

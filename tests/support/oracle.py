@@ -57,6 +57,7 @@ class Oracle:
         self.hybrid = self.c["model_type"].startswith("qwen3_5")
         self.gemma = int(self.c["model_type"][5]) if self.c["model_type"].startswith("gemma") else 0
         self.activation, self.long_rope = gelu if self.gemma else silu, long_rope
+        self.replaced, self.positions = None, None  # by images: some embeddings, and [tokens, pairs]
 
     def __call__(self, tokens):
         """The logprobs [tokens, vocab] of what follows each token."""
@@ -70,6 +71,8 @@ class Oracle:
         x = self.w["model.embed_tokens.weight"][tokens] * (
             size**0.5 if self.gemma else self.c.get("embedding_multiplier", 1)
         )
+        if self.replaced:
+            x[self.replaced[0]] = self.replaced[1]
         given, self.latest_kv = [None] * self.c["num_hidden_layers"], {}
         if width := self.c.get("hidden_size_per_layer_input"):
             projected = self.linear(x, "model.per_layer_model_projection").reshape(len(x), -1, width) / size**0.5
@@ -183,7 +186,8 @@ class Oracle:
         n, heads, (dim, kv_heads) = len(x), self.c["num_attention_heads"], tiny.head_sizes(self.c, kind)
         window = self.c["sliding_window"] if kind == "sliding_attention" else n
         frequencies, scale = rope_table(self.c, dim, kind == "sliding_attention", self.long_rope)
-        turn, half = scale * np.exp(1j * np.arange(n)[:, None, None] * frequencies), len(frequencies)
+        positions = np.arange(n)[:, None] if self.positions is None else self.positions
+        turn, half = scale * np.exp(1j * positions[:, None] * frequencies), len(frequencies)
 
         def rotated(y, name):
             y = self.norm(y, f"{at}.{name}") if f"{at}.{name}.weight" in self.w else y.copy()

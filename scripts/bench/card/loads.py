@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ....model.config.vision import REFERENCE_TOWER
+
 _INT4 = "--quantization=int4"
 _SHORT_LAYERS = 4  # one period of Qwen3.5's mixers
 
@@ -25,6 +27,8 @@ class Loads(NamedTuple):
     tilings: int  # the most that are tried for one product
     contexts: tuple[tuple[int, int], ...]  # rows and tokens, for tuning the mixers
     lazy_rows: tuple[int, ...]  # for tuning DeltaNet's records
+    tower: dict[str, int]  # a `vision_config` of Qwen3.5's
+    image: tuple[int, int]  # its width and height
     patience: int = 1  # multiplies every deadline
 
 
@@ -51,6 +55,8 @@ CARD = Loads(
     tilings=8,
     contexts=((1, 320), (1, 32768), (8, 2048), (32, 2048)),
     lazy_rows=(16, 64, 256),
+    tower=REFERENCE_TOWER,
+    image=(640, 480),
 )
 
 _TINY_RUN = ("--input_len=4", "--output_len=2", "--repeats=1", "--max_num_seqs=2", "--max_num_batched_tokens=128")
@@ -70,6 +76,8 @@ REHEARSAL = Loads(
     tilings=2,
     contexts=((1, 64),),
     lazy_rows=(1,),
+    tower={"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 4},
+    image=(96, 64),
     patience=4,
 )
 TINY_MODEL = {

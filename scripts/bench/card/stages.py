@@ -26,10 +26,10 @@ from ....model.kernels.pallas import Card
 from ....model.kernels.pallas.tuning import Tuning
 from ....model.weights.building import abstract_params
 from ....model.weights.formats import WeightFormat
-from . import choices, items, loads, parity, trials
+from . import choices, items, loads, parity, tower, trials
 from .journal import EventLog, Stop
 
-STAGES = ("checks", "parity", "speed", "speculation", "tuning", "mma", "profile")
+STAGES = ("checks", "parity", "speed", "speculation", "images", "tuning", "mma", "profile")
 
 _INT4 = WeightFormat(jnp.bfloat16, int4=True)
 _BFLOAT16 = WeightFormat(jnp.bfloat16)
@@ -89,6 +89,9 @@ class Survey:
                 self._measure("speed", self.loads.runs, self.runs, ["--compare"] * compare)
             if self.agrees and "speculation" in stages and self.config.deltanet:
                 self._speculate()
+            if "images" in stages:
+                call = functools.partial(tower.compare, self.config, self.loads)
+                self._run("images", [self._job("tower", call, 120)], self.tuning)
             untuned = self.tuning
             if self.agrees and "tuning" in stages:
                 self._tune(install)
@@ -109,6 +112,8 @@ class Survey:
         for key, ending in self.journal.endings.items():
             if isinstance(ending.value, dict) and "mean_gap" in ending.value and not parity.agrees(ending.value):
                 found[key] = "gave logprobs that differ from XLA's"
+            if key[0] == "images" and ending.value and not tower.agrees(ending.value):
+                found[key] = "gave rows that differ from XLA's"
         if (cold := self.runs.get("cold")) and (warm := self.runs.get("int4")):
             if warm["programs_added"]:
                 found["speed", "int4"] = f"missed the compile cache, and added {warm['programs_added']} programs to it"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import profile, report
-from . import choices, goals, parity
+from . import choices, goals, parity, tower
 from .stages import Survey
 
 
@@ -31,6 +31,10 @@ def _sections(survey: Survey) -> Iterator[str]:
         yield _table([["Stage", "Item", "What happened", "Log"], *rows])
     yield from _checks(survey)
     yield from _parity(survey)
+    for _, _, result in _results(survey, "images"):
+        yield "## The vision tower against XLA's float32 on the host"
+        row = [str(result["patches"]), f"{result['tower_error']:.4f}", report.number(result["ms"])]
+        yield _table([["Patches", f"Relative error (limit {tower.MOST_ERROR})", "ms"], row])
     if not survey.agrees:
         yield "No speed is reported, as the kernels have not been seen to agree with XLA in a whole model."
         return

@@ -53,6 +53,7 @@ def test_the_rehearsal_goes_on_after_a_timeout_an_abort_and_a_lack_of_memory(tmp
         "speed",
         "parity with drafts",
         "speculation",
+        "images",
         "tuning",
         "loops",
         "mma",
@@ -72,6 +73,7 @@ def test_the_rehearsal_goes_on_after_a_timeout_an_abort_and_a_lack_of_memory(tmp
         assert expected in report
     for heading in (
         "logprobs against XLA's",
+        "## The vision tower",
         "## Loops",
         "## The 8-bit head",
         "## Speed: flood",
@@ -124,6 +126,7 @@ def staged(monkeypatch, tmp_path):
             return AGREES | {"loops": job.name, "greedy_ms": milliseconds, "sampled_ms": 2, "greedy_in_launch": 0}
         values = {
             "parity": AGREES,
+            "images": {"tower_error": 0.01, "patches": 1200, "ms": 9},
             "tuning": [],
             "speed": benchmark,
             "tuned": benchmark,
@@ -162,6 +165,12 @@ def test_the_fastest_loops_are_measured_and_installed(staged):
             (path,) = (flag.removeprefix("--tuning=") for flag in job.call.args[0] if flag.startswith("--tuning="))
             timed[stage] = tunings.read(Path(path), "H100").loops
     assert timed == {"speed": "fixed", "tuned speed": "graph"}
+
+
+def test_a_tower_that_differs_is_a_failure(staged):
+    differs = Ending("returned", {"tower_error": 0.2, "patches": 1200, "ms": 9})
+    assert staged(answer=lambda stage, _: differs if stage == "images" else None) == 1
+    assert "It gave rows that differ from XLA's" in staged.report()
 
 
 def test_a_run_that_ends_while_tuning_has_its_speeds(staged):
