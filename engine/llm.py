@@ -231,7 +231,7 @@ class LLM(LikeVllm):
         return bool(self._added)
 
     def warmup(self) -> None:
-        """Compiles every program now, so that no request waits for one."""
+        """Compiles every program for text now, so that no request waits for one."""
         self._engine.loop.compile(catalog.every_program(self._engine.layout))
 
     def reset_prefix_cache(self) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import ggufs
 import lora
 import pytest
+import seeing
 import tiny
 from headrace.checkpoints.checkpoint import open_checkpoint
 from headrace.checkpoints.tensors import Tensors
@@ -78,6 +79,10 @@ def workplace(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, workplace, monkeypatch):
+    if page.name == "images.md":
+        seeing.write(Path("Qwen/Qwen3.5-4B"), "qwen3_5")
+        seeing.image(24, 16).save("photo.jpg")
+        Path("photos.csv").write_text("path\nphoto.jpg\n")
     names = {}
     for language, block in blocks(page):
         if language == "sh":

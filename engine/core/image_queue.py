@@ -24,8 +24,8 @@ from ..device.runner import Runner
 from ..device.tower_weights import TowerWeights
 from ..images.picture import Picture
 from ..images.processors import Piece
-from .encoding import Encoding
 from .request import Completion
+from .tower_pass import TowerPass
 
 log = logging.getLogger("headrace")
 
@@ -41,7 +41,7 @@ class _Job:
     patches: int  # of each piece
     pieces: Future[list[Piece]]
     waiting: dict[Completion, None] = field(default_factory=dict)  # an ordered set
-    encoding: Encoding | None = None
+    encoding: TowerPass | None = None
 
 
 class ImageQueue:
@@ -125,7 +125,7 @@ class ImageQueue:
             idle = False
         return []
 
-    def _begin(self, job: _Job, idle: bool) -> Encoding | None:
+    def _begin(self, job: _Job, idle: bool) -> TowerPass | None:
         """None until all that it needs is there."""
         if self._tower is None:
             self._tower = self._threads.submit(self._weights.load)
@@ -139,7 +139,7 @@ class ImageQueue:
                 time.sleep(_PATIENCE)
             return None
         compiler.compile(programs)  # any that failed in the background
-        return Encoding(self._runner, form, self._tower.result(), job.pieces.result())
+        return TowerPass(self._runner, form, self._tower.result(), job.pieces.result())
 
     def _finish(self, key: _Key, rows: np.ndarray) -> None:
         self.encoded += 1

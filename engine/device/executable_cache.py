@@ -3,6 +3,7 @@
 JAX's own cache finds a program by its lowered form, and on a CPU tracing and lowering take most of a warm start.
 """
 
+import contextlib
 import math
 import pickle
 import re
@@ -37,5 +38,7 @@ def compile_and_keep(path: Path, lowered: jax.stages.Lowered, options: Mapping[s
     with persistent_cache_min_compile_time_secs(math.inf):
         compiled = lowered.compile({**options, "xla_embed_ir_in_executable": False})
     kernels = sorted(set(re.findall(r"custom_call @(headrace_\w+)", lowered.as_text())))
-    sealed.write(path, pickle.dumps((kernels, *serialize_executable.serialize(compiled))))
+    # If its file has gone, JAX gives the program that this process has run. A sort that has run can't be serialised.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        sealed.write(path, pickle.dumps((kernels, *serialize_executable.serialize(compiled))))
     return compiled

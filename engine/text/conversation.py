@@ -195,7 +195,7 @@ def _plain_call(call: Any, index: int) -> dict[str, Any]:
 
 def as_text(content: Any) -> str:
     if _has_image(content):
-        raise RequestError("the chat template has no place for an image in that message; put it in a user's message")
+        raise RequestError("the chat template has no place for an image in that message")
     if isinstance(content, list):
         return _joined("\n", *(part["text"] for part in content))
     return content if isinstance(content, str) else _as_json(content)

@@ -39,7 +39,7 @@ def test_what_changes_nothing_is_accepted():
         "pipeline_parallel_size": 1,
         "kv_cache_dtype": "auto",
         "cpu_offload_gb": 0,
-        "limit_mm_per_prompt": {"image": 0},
+        "mm_processor_cache_gb": 0,
     }
     assert EngineOptions(**given).settings() == {}
     assert SamplingParams(best_of=1, use_beam_search=False, logits_processors=None, length_penalty=1.0).settings() == {}
@@ -171,7 +171,7 @@ def test_older_and_newer_ways_to_give_a_prompt(llm):
     assert len(ids("a" * 300, GREEDY.clone(truncate_prompt_tokens=-1))[0]) == 255
     with pytest.raises(OptionError, match=r"(?s)2 settings.*structured_outputs.*'temperature'"):
         llm.generate("a", guided_options_request={"guided_json": {}}, temperature=0)
-    with pytest.raises(RequestError, match="multi_modal_data is not implemented"):
+    with pytest.raises(RequestError, match="takes no images"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}})
 
 
@@ -276,6 +276,7 @@ def test_a_line_for_vllm_serve():
     --lora-modules a=x {"name":"b","path":"y"} --chat-template t.jinja --load-format dummy --api-key --odd-key"""
     own = {"tensor_parallel_size": 2, "max_model_len": 8000, "dtype": "auto", "enable_prefix_caching": False}
     own |= {"lora_modules": {"a": "x", "b": "y"}, "chat_template": "t.jinja", "random_weights": True}
+    own["limit_mm_per_prompt"] = {"image": 0}
     assert parsed(line) == ("Qwen/Qwen3.5-4B", own, {"port": 9, "api_key": "--odd-key"})
     assert parsed("--enforce-eager some/model")[0] == "some/model"
     with pytest.raises(OptionError, match=r"(?s)3 settings.*kv_cache_dtype.*proxy.*--prot is not a flag"):

@@ -4,11 +4,12 @@ import logging
 import types
 
 import jax
+import numpy as np
 import parity
 import pytest
 import tiny
 from headrace.engine import Steering
-from headrace.engine.device import program_cache
+from headrace.engine.device import executable_cache, program_cache
 from headrace.model.backends.pallas import Pallas
 from headrace.model.backends.xla import Xla
 from headrace.model.kernels.pallas import Card
@@ -115,3 +116,10 @@ def test_a_folder_that_the_user_chose_for_jax_is_left_alone(checkpoint, folder):
     (theirs := folder.with_name("notes-cache")).write_text("no compiled program")
     tiny.engine(checkpoint("llama"))
     assert theirs.read_text() == "no compiled program"
+
+
+def test_a_program_that_has_run_compiles_again_after_its_file_has_gone(tmp_path):
+    x = jax.device_put(np.array([2.0, 1.0]), jax.devices("cpu")[0])
+    lowered = jax.jit(jax.numpy.sort).lower(x)
+    for name in "ab":
+        assert executable_cache.compile_and_keep(tmp_path / name, lowered, {})(x).tolist() == [1, 2]

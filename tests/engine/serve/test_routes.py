@@ -99,7 +99,7 @@ def test_a_response_is_the_chat_reply_and_runs_in_a_batch(serve, llm):
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"truncation": "middle"}, "truncation"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item 0"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}]}, "not text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}]}, "takes no images"),
         ({"input": ""}, "not empty"),
         ({"extra_body": {"n": 2}}, "'n' is not a setting"),
     ],

@@ -218,7 +218,7 @@ def test_a_template_runs_no_code(template):
         ("hi", "list"),
         (["hi"], "message 0"),
         ([user("a"), {"role": "user"}], "message 1"),
-        ([user([{"type": "image_url", "image_url": {}}])], "only text"),
+        ([user([{"type": "image_url", "image_url": {}}])], "no place for an image"),
     ],
 )
 def test_bad_messages(messages, message):

@@ -14,7 +14,7 @@ from ..device.tower_plan import TowerForm
 from ..images.processors import Piece
 
 
-class Encoding:
+class TowerPass:
     """Each piece runs alone, padded by its own size, so its rows have the same bits whatever else the engine does."""
 
     def __init__(self, runner: Runner, form: TowerForm, tower: Tower, pieces: Sequence[Piece]) -> None:
