@@ -5,6 +5,7 @@ import ctypes
 import fnmatch
 import itertools
 import json
+import logging
 import operator
 import os
 import shutil
@@ -34,6 +35,8 @@ from .checkpoint import Checkpoint
 from .files import CARRIED_FILES, MANIFEST, MORE_TEMPLATES, SMALL_FILES, TOKENIZER_FILES, Source
 from .stores import ORBAX_FOLDER, OrbaxStore
 from .tensors import Tensors
+
+log = logging.getLogger("headrace")
 
 Format = Literal["native", "safetensors"]
 Named = Iterable[tuple[str, OnHost]]
@@ -99,6 +102,8 @@ def save(
     if format not in get_args(Format):
         raise OptionError(f"format is native or safetensors, not {brief(format)}")
     target = check_target(folder, overwrite)
+    if origin.source and origin.source.projectors:
+        log.warning("A GGUF model's mmproj file is not converted, so %s will take no images", target)
     settings = _saved_settings(origin.settings)
     settings["tie_word_embeddings"] = config.tied_head and not config.headless
     try:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...model.base.errors import CheckpointError, brief
 from ...model.config.parts import FULL, LINEAR, SLIDING
+from ...model.config.vision import USUAL_SECTIONS
 from . import blocks
 from .container import Container
 from .keys import Keys
@@ -188,7 +189,7 @@ def _hybrid(m: _Model, model_type: str, name: str) -> Json:
         "mtp_num_hidden_layers": m.draft_layers,
     }
     settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
-    if sections := keys.get("rope.dimension_sections", list[int]):
+    if (sections := keys.get("rope.dimension_sections", list[int])) and tuple(sections[:3]) != USUAL_SECTIONS:
         settings["rope_parameters"]["mrope_section"] = sections[:3]
     return settings
 

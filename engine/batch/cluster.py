@@ -115,7 +115,7 @@ class RayJob(Job):
             try:
                 while blocks := list(_round(feed)):
                     for facts, done in self._results(ray, blocks, recipe, placement):
-                        store.check_facts(facts)
+                        self._check_facts(store, facts)
                         if not begun:  # only now is the job sure to go ahead
                             store.begin(self._allowed_rounding(), facts)
                             store.facts = facts  # the other workers must agree

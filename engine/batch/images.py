@@ -45,6 +45,8 @@ class LineImages:
         """A relative path starts at the input's folder or at the working one, whichever has the file."""
         if scheme := sources.scheme_of(text):
             return sources.path_of(text) if scheme == "file" else text
+        if "\0" in text:
+            raise RequestError(f"{brief(text, 200)} is not a path")
         names = text, text.replace("\\", "/")  # as Windows writes it
         paths = [os.path.join(folder, os.path.expanduser(name)) for name in names for folder in self._folders]
         there = list(dict.fromkeys(os.path.realpath(path) for path in paths if os.path.exists(path)))
@@ -57,11 +59,16 @@ class LineImages:
         if not self.possible:
             return None
         try:
-            found = [*self.of_column(record), *map(source_of, _parts_in(record.fields))]
-            hashes = [hashlib.sha256(self._contents(source)).hexdigest() for source in found]
-            return ascii((self._settings, hashes)) if found else None
-        except HeadraceError:
+            hashes = list(map(self._hash, self.of_column(record)))
+            for part in _parts_in(record.fields):
+                with contextlib.suppress(RequestError):  # it may be in a column that is only carried along
+                    hashes.append(self._hash(source_of(part)))
+            return ascii((self._settings, hashes)) if hashes else None
+        except HeadraceError:  # the line is refused
             return None
+
+    def _hash(self, source: object) -> str:
+        return hashlib.sha256(self._contents(source)).hexdigest()
 
     def _contents(self, source: object) -> bytes:
         if isinstance(source, str) and sources.scheme_of(source) == "file":

@@ -7,7 +7,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..common.interrupts import uninterrupted
 from ..common.outputs import RequestOutput
 from ..common.progress import Progress, show_logs
 from ..common.request_options import SamplingParams
-from ..core.engine import Engine
+from ..core.engine import IMAGE_FACT, Engine
 from ..core.inbox import Inbox
 from ..core.opened import OpenedModel, open_model
 from ..core.preparer import Preparer
@@ -189,7 +189,7 @@ class Job:
                 summary.succeeded = summary.resumed - summary.failed
                 self._check_rounding(store, engine)
                 facts = engine.facts() if engine else {}
-                store.check_facts(facts)
+                self._check_facts(store, facts)
                 lines = self._unfinished(store)
                 if (first := next(lines, None)) is None:
                     store.begin(self._allowed_rounding(), facts)
@@ -216,11 +216,16 @@ class Job:
         with engine.lock:
             facts = engine.facts()
             swaps = engine.weights.swaps
-        store.check_facts(facts)
+        self._check_facts(store, facts)
         if swaps and self.summary.resumed and not store.facts:
             log.warning("%s doesn't record its weights, and it goes on with those of update_weights", store.path)
         store.begin(rounding, facts)
         self._generate(engine, lines, store, swaps)
+
+    def _check_facts(self, store: Output, facts: Mapping[str, str]) -> None:
+        """A job of text may go on where images would have another size."""
+        has_images = self._options.image_column or self._interpreter.resumes_images
+        store.check_facts({key: value for key, value in facts.items() if has_images or key != IMAGE_FACT})
 
     def _check_unchanged(self, loaded: object) -> None:
         if self._stamp and loaded != self._stamp:

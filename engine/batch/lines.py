@@ -33,6 +33,10 @@ log = logging.getLogger("headrace")
 _SOURCES = ("prompt", "messages", "prompt_token_ids")
 _SHAREGPT = "conversations"  # the messages, in a line that has none of those
 _LIKE_IMAGES = ("image", "images", "image_path", "image_url", "picture", "photo")
+_FOR_THE_LIBRARY = {
+    "multi_modal_data": "use image_column, or image_url parts in its messages",
+    "mm_processor_kwargs": "set it for the whole job",
+}
 _RESULT_KEYS = frozenset(
     (
         *("id", "text", "reasoning", "reasoning_truncated", "finish_reason", "stop_reason", "token_ids", "logprobs"),
@@ -84,6 +88,7 @@ class Interpreter:
         self._options = options
         self._seed = seed
         self._openai_file = False
+        self.resumes_images = False  # a finished line has some
         self._said: set[str] = set()
         self._legacy = opened.legacy
         self._template = None
@@ -104,7 +109,10 @@ class Interpreter:
 
     def is_unchanged(self, record: InputRecord, recorded: int) -> bool:
         """Since its result was written. That of a line which was refused doesn't cover its images."""
-        return recorded == int(digest(record), 16) or recorded == int(digest(record, self._images.digest(record)), 16)
+        if recorded == int(digest(record), 16):
+            return True
+        self.resumes_images = True
+        return recorded == int(digest(record, self._images.digest(record)), 16)
 
     def _is_data(self, input_format: str | None) -> bool:
         """As against requests: whether a record is the user's own, whose columns may have any names."""
@@ -231,6 +239,8 @@ class Interpreter:
                 self._take(line, name, line.carried[key], input_format)
                 if named is None and input_format not in (*TABLES_OF_TEXT, "parquet"):
                     del line.carried[key]
+            elif name in _FOR_THE_LIBRARY and self._images.possible and not is_empty(line.carried[key]):
+                raise RequestError(f"a line can't have {name}; {_FOR_THE_LIBRARY[name]}")
             elif name in _LIKE_IMAGES and self._images.possible and not self._options.image_column:
                 self._say_once(key, f"The model doesn't see the column {brief(key)}; if it should, set image_column")
             elif named is None and len(self._said) < 1000 and key not in self._said:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from ...model.base import disk
 from ...model.base.errors import BatchError, brief
+from ..core.engine import IMAGE_FACT
 
 log = logging.getLogger("headrace")
 
@@ -68,7 +69,8 @@ class Output:
     def check_facts(self, facts: Mapping[str, str]) -> None:
         for key, was in self.facts.items():
             if (now := facts.get(key, was)) != was:
-                fix = "restore them" if key == "weights" else f"set dtype={self.facts.get('dtype')} or free some memory"
+                fixes = {"weights": "restore them", IMAGE_FACT: "use a device like the one that it began on"}
+                fix = fixes.get(key, f"set dtype={self.facts.get('dtype')} or free some memory")
                 raise BatchError(
                     f"can't resume {self.path}: {key} was {was!r} and is now {now!r}; {fix}, or {_START_AGAIN}"
                 )

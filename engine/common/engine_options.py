@@ -283,6 +283,8 @@ class EngineOptions(Options):
             raise ValueError("lora_modules needs enable_lora; leave that unset")
         if self.speculative_config and self.enable_drafts is False:
             raise ValueError("speculative_config needs enable_drafts; leave that unset")
+        if (folder := self.allowed_local_media_path) and not os.path.isdir(os.path.expanduser(folder)):
+            raise ValueError(f"allowed_local_media_path must be a folder, and there is none at {folder}")
         image_options.most_images(self.limit_mm_per_prompt)
         image_options.background_of(self.media_io_kwargs)
         return self

@@ -31,6 +31,7 @@ from ..device.planner import context_limit
 from ..device.runner import Runner
 from ..device.setup import plan
 from ..device.speculation.speculator import Speculator
+from ..device.tower_plan import most_pixels
 from ..device.tower_weights import TowerWeights
 from ..device.weights import Weights
 from .image_reader import ImageReader
@@ -40,6 +41,8 @@ from .opened import OpenedModel
 from .preparer import Preparer
 
 log = logging.getLogger("headrace")
+
+IMAGE_FACT = "the largest image"  # among `Engine.facts`. By default it depends on the device
 
 
 class Engine:
@@ -54,8 +57,8 @@ class Engine:
             cache_folder.trim()
             cache_folder.keep_programs()
             devices = Mesh.choose(options.tensor_parallel_size, mesh, mesh_axis)
-            gpu = devices.devices[0].platform != "cpu"
-            tower = ImageReader(opened, gpu).tower_size()
+            pixels = most_pixels(devices.devices, options.gpu_memory_utilization)
+            tower = ImageReader(opened, pixels).tower_size()
             setup = plan(opened.checkpoint, options, devices, opened.draft_checkpoint, opened.sample, tower)
             log.info("%s", setup)
             speculator = None
@@ -70,7 +73,7 @@ class Engine:
         self.limits = setup.layout.limits
         self.max_len = setup.layout.max_len
         self.tower = TowerWeights(setup, opened.name, lambda: opened.vision, exact=options.dtype == "float32")
-        images = ImageReader(opened, gpu, self.tower.check)
+        images = ImageReader(opened, pixels, self.tower.check)
         self.preparer = Preparer(opened, self.max_len, self.config.headless, images)
         self.loop = Loop(opened, self.runner, self.tower)
         self._fingerprints: dict[tuple[Path, ...], str] = {}
@@ -175,11 +178,17 @@ class Engine:
         with self.lock:
             self.loop.check_available()
             rounding = {"rounding": self.weights.form.rounding} if self.opened.options.quantization else {}
-            return rounding | {
-                "dtype": np.dtype(self.weights.form.dtype).name,
-                "cache_dtype": np.dtype(self.backend.cache_dtype(self.weights.form.dtype)).name,
-                "weights": f"update_weights {self.weights.digest()}" if self.weights.swaps else "the model's files",
-            }
+            planned = self.tower.planned
+            images = {IMAGE_FACT: f"{planned.most_patches} patches"} if planned and planned.config.position_axes else {}
+            return (
+                rounding
+                | images
+                | {
+                    "dtype": np.dtype(self.weights.form.dtype).name,
+                    "cache_dtype": np.dtype(self.backend.cache_dtype(self.weights.form.dtype)).name,
+                    "weights": f"update_weights {self.weights.digest()}" if self.weights.swaps else "the model's files",
+                }
+            )
 
     def update_weights(self, tree: object, partial: bool = False) -> None:
         with self.lock, interruptible(), out_of_memory_explained(), Mesh.scope():

@@ -5,12 +5,11 @@ Loading the tower, compiling for it and resizing all happen on other threads, so
 
 import collections
 import concurrent.futures
-import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -27,8 +26,6 @@ from ..images.processors import Piece
 from .request import Completion
 from .tower_pass import TowerPass
 
-log = logging.getLogger("headrace")
-
 KEPT_BYTES = 256 << 20  # of rows on the host, beside those that waiting requests need
 _MOST_JOBS = 4
 _PATIENCE = 0.005  # seconds that an idle loop waits for another thread, before it looks for new requests
@@ -42,6 +39,12 @@ class _Job:
     pieces: Future[list[Piece]]
     waiting: dict[Completion, None] = field(default_factory=dict)  # an ordered set
     encoding: TowerPass | None = None
+
+
+class ImageFailure(NamedTuple):
+    completions: list[Completion]
+    reason: str
+    on_the_device: bool  # the state may be gone
 
 
 class ImageQueue:
@@ -100,30 +103,27 @@ class ImageQueue:
             if images.end <= row.end:
                 self._held.pop(completion, None)
 
-    def advance(self, idle: bool) -> list[tuple[Completion, str]]:
-        """Waits for its last turn, and launches about a prefill step's work. Returns those that failed, and why."""
-        for key, job in list(self._jobs.items()):
-            if job.encoding and job.encoding.launched:
-                self._finish(key, job.encoding.rows())
-                if idle:  # its request starts at once
-                    return []
-            elif job.encoding and job.encoding.latest is not None:
-                job.encoding.latest.block_until_ready()
-
-        layout = self._runner.layout
-        budget = layout.limits.token_budget * costs.multiplications(self._runner.weights.config)
+    def advance(self, idle: bool) -> ImageFailure | None:
+        """Waits for its last turn, and launches about a prefill step's work."""
+        budget = self._runner.layout.limits.token_budget * costs.multiplications(self._runner.weights.config)
         for key, job in list(self._jobs.items()):
             try:
                 job.encoding = job.encoding or self._begin(job, idle)
+                if job.encoding is None:
+                    break
+                if job.encoding.launched:
+                    self._finish(key, job.encoding.rows())
+                    if idle:  # its request starts at once
+                        break
+                elif (budget := job.encoding.advance(budget)) <= 0:
+                    break
+                idle = False
             except Exception as error:  # such as a file that has gone since the engine started
                 del self._jobs[key]
                 self._tower = None
                 reason = str(error) if isinstance(error, HeadraceError) else repr(error)
-                return [(each, f"its image could not be encoded: {reason}") for each in job.waiting]
-            if job.encoding is None or (budget := job.encoding.advance(budget)) <= 0:
-                break
-            idle = False
-        return []
+                return ImageFailure(list(job.waiting), f"its image could not be encoded: {reason}", bool(job.encoding))
+        return None
 
     def _begin(self, job: _Job, idle: bool) -> TowerPass | None:
         """None until all that it needs is there."""

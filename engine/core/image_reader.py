@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...checkpoints.gguf.choice import chosen_projector
 from ...checkpoints.vision import tower_kind
-from ...model.base.errors import CheckpointError, ContextLengthError, RequestError, brief
+from ...model.base.errors import CheckpointError, ContextLengthError, OptionError, RequestError, brief
 from ...model.config.vision import QWEN_PIXELS, parse_vision
 from ..common.image_options import background_of
-from ..device.tower_plan import TowerSize
+from ..device.tower_plan import CPU_MOST_PIXELS, TowerSize
 from ..images import placing
 from ..images.picture import Picture
 from ..images.placing import PromptImages
-from ..images.processors import CPU_MAX_PIXELS, AnyProcessor, make_processor
+from ..images.processors import AnyProcessor, make_processor
 from ..images.sources import ImageFiles
 from ..text.markup import IMAGE_PLACEHOLDERS
 from .opened import OpenedModel
@@ -30,11 +30,14 @@ _MOST_NOTICES = 10
 
 class ImageReader:
     def __init__(
-        self, opened: OpenedModel, gpu: bool = False, check_tower: Callable[[int], None] = lambda patches: None
+        self,
+        opened: OpenedModel,
+        most_pixels: int = CPU_MOST_PIXELS,
+        check_tower: Callable[[int], None] = lambda patches: None,
     ) -> None:
         """`check_tower` is an engine's, which raises if it can't encode so many patches."""
         self._opened = opened
-        self._gpu = gpu
+        self._most_pixels = most_pixels
         self._check_tower = check_tower
         self._pictures: weakref.WeakValueDictionary[bytes, Picture] = weakref.WeakValueDictionary()
         self._noticed: set[tuple[int, int]] = set()
@@ -51,6 +54,10 @@ class ImageReader:
 
     @functools.cached_property
     def processor(self) -> AnyProcessor:
+        return self._stored_processor.changed(self._opened.options.mm_processor_kwargs or {})
+
+    @functools.cached_property
+    def _stored_processor(self) -> AnyProcessor:
         """It raises if the model takes no images."""
         opened = self._opened
         if not opened.options.most_images:
@@ -65,7 +72,7 @@ class ImageReader:
             )
         if self.placeholder is None:
             raise RequestError(f"the tokenizer has no {IMAGE_PLACEHOLDERS[vision.config.kind]}, which images need")
-        return make_processor(vision.config, vision.processor, opened.options.mm_processor_kwargs or {}, self._gpu)
+        return make_processor(vision.config, vision.processor, self._most_pixels)
 
     def tower_size(self) -> TowerSize | None:
         """For the memory plan. A projector that is still on the Hub stays there, and the largest known stands in."""
@@ -74,13 +81,21 @@ class ImageReader:
         if kind is None or self.placeholder is None:
             return None
         source = checkpoint.source
+        changes = self._opened.options.mm_processor_kwargs or {}
         if source and source.repository_of_projectors and not chosen_projector(source).exists():
             largest = parse_vision("qwen3_5", {"vision_config": {}}, checkpoint.config)
-            return TowerSize(largest, (QWEN_PIXELS[1] if self._gpu else CPU_MAX_PIXELS) // largest.patch**2)
+            usual = {"patch_size": largest.patch, "max_pixels": QWEN_PIXELS[1]}
+            processor = make_processor(largest, usual, self._most_pixels)
+            changes = changes if kind == "qwen3_5" else {}
+        else:
+            try:
+                processor = self._stored_processor
+            except RequestError:  # text goes on, and an image is told why it can't
+                return None
         try:
-            return TowerSize(self.processor.config, self.processor.most_patches)
-        except RequestError:  # text goes on, and an image is told why it can't
-            return None
+            return TowerSize(processor.config, processor.changed(changes).most_patches)
+        except RequestError as error:
+            raise OptionError(str(error)) from None
 
     def check(self) -> None:
         self._check_tower(self.processor.most_patches)

@@ -198,13 +198,16 @@ class Loop:
 
     def _encode(self) -> None:
         """Gives the vision tower its turn. An image that fails ends only the requests that have it."""
-        for completion, reason in self.images.advance(idle=not self._in_flight):
-            if not completion.finished:
-                with uninterrupted():
-                    completion.end("error", reason)
-                    completion.request.post(self.now())
-                    self.scheduler.finish(completion)
-                log.error("Request %s failed: %s", completion.request.id, reason)
+        if (failure := self.images.advance(idle=not self._in_flight)) is None:
+            return
+        with uninterrupted():
+            for completion in (each for each in failure.completions if not each.finished):
+                completion.end("error", failure.reason)
+                completion.request.post(self.now())
+                self.scheduler.finish(completion)
+                log.error("Request %s failed: %s", completion.request.id, failure.reason)
+            if failure.on_the_device:
+                self._restart()
 
     def _probe(self, rows: list[Row]) -> Probe | None:
         """None unless one of the rows is steered, or wants its hidden states."""

@@ -34,7 +34,7 @@ def prepare(
     )
 
     def encode(part: str, special: bool) -> list[int]:
-        return preparer.tokenize({"prompt": part, "add_special_tokens": special}, max_len)[1]
+        return preparer.read({"prompt": part, "add_special_tokens": special}, max_len).tokens
 
     def split(continuation: Continuation) -> tuple[list[int], list[int]]:
         """Text is tokenised whole, as the model saw it in training, where a token then ends with the context."""

@@ -18,7 +18,7 @@ class TowerPass:
     """Each piece runs alone, padded by its own size, so its rows have the same bits whatever else the engine does."""
 
     def __init__(self, runner: Runner, form: TowerForm, tower: Tower, pieces: Sequence[Piece]) -> None:
-        self.latest: jax.Array | None = None  # the result of the last program that it has launched
+        self._latest: jax.Array | None = None  # the result of the last program that it has launched
         self._form = form
         self._count = len(pieces[0].pixels)
         self._layers_left = len(pieces) * len(tower.layers)
@@ -31,8 +31,9 @@ class TowerPass:
 
     def advance(self, budget: int) -> int:
         """Launches layers until they come to so many multiplications. Returns what is left of those."""
+        jax.block_until_ready(self._latest)  # else all its turns would queue up ahead of the next step
         while budget > 0 and not self.launched:
-            self.latest = next(self._layers)
+            self._latest = next(self._layers)
             self._layers_left -= 1
             budget -= self._form.layer_work(self._count)
         return budget

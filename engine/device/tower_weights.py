@@ -25,7 +25,7 @@ class TowerWeights:
         self._dtype = setup.model.form.dtype
         self._tensors = setup.model.tensors
         self._mesh = setup.layout.mesh
-        self._planned = setup.tower
+        self.planned = setup.tower
         self._checked = False
         self.swapped: dict[str, np.ndarray] = {}  # by `update_weights`, in place of the files' tensors
 
@@ -47,11 +47,11 @@ class TowerWeights:
             except CheckpointError as error:
                 raise RequestError(f"{error}{', or mend what update_weights gave it' * bool(self.swapped)}") from None
             self._checked = True
-        if self._planned is None:
+        if self.planned is None:
             raise RequestError(
                 "the vision tower does not fit in memory; lower max_model_len, or max_pixels in mm_processor_kwargs"
             )
-        if self._backend.gpu and patches > self._planned.most_patches:
+        if self._backend.gpu and patches > self.planned.most_patches:
             raise RequestError("memory was planned for smaller images; give the engine these mm_processor_kwargs")
 
     def swap(self, tensors: Mapping[str, np.ndarray]) -> None:

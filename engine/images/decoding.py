@@ -1,10 +1,11 @@
 """Makes any image into what a viewer would show of it: upright, opaque and in 8-bit RGB."""
 
+import contextlib
 import io
 import threading
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ...model.base.errors import RequestError, brief
 
@@ -13,6 +14,16 @@ FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"  # of Pillo
 
 Colour = tuple[int, int, int]
 _WHITE = 255, 255, 255
+
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 _at_once = threading.Semaphore(2)  # a small file may take a gigabyte while it is decoded
 
@@ -24,7 +35,7 @@ def decoded(source: object, background: Colour | None = None) -> Image.Image:
         if not 0 < image.width * image.height <= MAX_PIXELS:
             raise RequestError(f"it is {image.width} x {image.height}, and the limit is {MAX_PIXELS:,} pixels")
         with _at_once:
-            return _opaque(_in_8_bits(ImageOps.exif_transpose(image), image.format), background or _WHITE)
+            return _opaque(_in_8_bits(_upright(image), image.format), background or _WHITE)
     except RequestError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -49,6 +60,15 @@ def _opened(source: object) -> Image.Image:
     if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,), (4,)) or array.ndim < 2:
         raise RequestError(f"an array must be uint8 [height, width, channels], not {array.dtype}{list(array.shape)}")
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` writes the other tags back, and so fails on a camera's sloppy ones."""
+    image.load()  # which turns a TIFF itself
+    turn = None
+    with contextlib.suppress(Exception):  # a viewer too passes over EXIF that it can't read
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.copy() if turn is None else image.transpose(turn)
 
 
 def _in_8_bits(image: Image.Image, file_format: str | None) -> Image.Image:

@@ -13,7 +13,6 @@ from ...model.base.errors import RequestError
 from ...model.config.vision import VisionConfig
 from .settings import AreaSettings, Json, ProcessorSettings, TileSettings
 
-CPU_MAX_PIXELS = 1 << 19  # Qwen3.5's own limit would have two cores work on a phone's photo for half an hour
 _MOST_RATIO = 200
 _LONGEST_SIDE = 4096
 
@@ -215,13 +214,12 @@ def _with_longer_side(size: Size, longer: int, rounded: Callable[[int], int]) ->
 AnyProcessor = ByArea | InTiles
 
 
-def make_processor(config: VisionConfig, given: Json, changes: Json, gpu: bool) -> AnyProcessor:
-    """From a checkpoint's settings and the user's `changes`."""
+def make_processor(config: VisionConfig, given: Json, most_pixels: int) -> AnyProcessor:
+    """From a checkpoint's settings, and the device's default limit."""
     name = "preprocessor_config.json"
     if config.kind == "siglip":
-        return InTiles(config, TileSettings.read(given, name).changed(changes))
+        return InTiles(config, TileSettings.read(given, name))
     settings = AreaSettings.read(given, name)
-    if not gpu:
-        least = settings.changed(changes).min_pixels
-        settings = settings.changed({"max_pixels": min(settings.max_pixels, max(CPU_MAX_PIXELS, least))})
-    return ByArea(config, settings.changed(changes))
+    return ByArea(
+        config, settings.changed({"max_pixels": min(settings.max_pixels, max(most_pixels, settings.min_pixels))})
+    )

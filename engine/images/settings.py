@@ -67,6 +67,13 @@ class AreaSettings(ProcessorSettings, frozen=True):
         names = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
         return {names.get(key, key): value for key, value in super().own_keys(size).items()} | own
 
+    def changed(self, changes: Json) -> Self:
+        """A least area that is asked for takes the most up with it."""
+        new = super().changed(changes)
+        if "max_pixels" in self.own_keys(changes):
+            return new
+        return new.model_copy(update={"max_pixels": max(new.max_pixels, new.min_pixels)})
+
 
 class _Edge(BaseModel, frozen=True):
     longest_edge: PositiveInt

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import time
 from typing import Any
 
@@ -31,7 +30,7 @@ def make_app(service: Service) -> ASGIApp:
         url = request.scope["route"].path
         try:
             async with service.bodies.receive(request) as data:
-                return await asyncio.to_thread(lambda: json_response(service.convert_tokens(url, data)))
+                return await service.in_background(lambda: json_response(service.convert_tokens(url, data)), data)
         except ClientDisconnect:
             return Response()
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import json
 import traceback
 import uuid
@@ -78,7 +79,8 @@ class HttpExchange(Response):
             if service.room <= 0:
                 raise full
             self._hold(1)
-            request, prepared, model = await asyncio.to_thread(service.read, self._url, data, Caller.of(incoming))
+            read = functools.partial(service.read, self._url, data, Caller.of(incoming))
+            request, prepared, model = await service.in_background(read, data)
         pictures = {image.picture for each in prepared if each.images for image in each.images.images}
         if service.room < 0 or (pictures and service.image_room <= 0):  # another request turned out to be many
             raise full

@@ -1,10 +1,13 @@
 """What a server's requests share, and how each one's body is read."""
 
+import asyncio
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Request
 
@@ -19,6 +22,11 @@ from .bodies import Bodies, parse_json
 from .metrics import Metrics
 from .options import IMAGE_BUDGET_BYTES, MAX_CHOICES, MAX_EMBEDDINGS, ServeOptions
 from .refusals import Refusal
+
+Result = TypeVar("Result")
+
+_IMAGE_PART = re.compile(rb'"(image|image_url|input_image)"')
+_IMAGE_THREADS = 4
 
 
 class Work(NamedTuple):
@@ -53,8 +61,14 @@ class Service:
         self.bodies = Bodies()
         self.room = engine.limits.slots + options.max_queue  # for more sequences
         self.image_room = IMAGE_BUDGET_BYTES
+        self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "headrace-read-images")
         self._template_kwargs = options.default_chat_template_kwargs
         self._sharing = options.share_prefixes
+
+    async def in_background(self, read: Callable[[], Result], data: bytearray) -> Result:
+        """Bodies with images have threads of their own, so that text never waits for a decoder or a slow host."""
+        threads = self._image_threads if _IMAGE_PART.search(data) else None
+        return await asyncio.get_running_loop().run_in_executor(threads, read)
 
     def read(self, url: str, data: bytearray, caller: Caller) -> Work:
         opened = self.opened

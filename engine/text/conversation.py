@@ -115,6 +115,10 @@ def _plain_message(message: Any, index: int, is_last: bool, images: list[object]
         if "tool_calls" in plain:
             raise RequestError(f"message {index} has both function_call and tool_calls; keep tool_calls")
         plain["tool_calls"] = [{"type": "function", "function": plain.pop("function_call")}]
+    if role == "user" and "images" in plain:  # Ollama's form, which a template would pass over
+        raise RequestError(
+            f"message {index} has images beside its content; give them as image_url parts of the content"
+        )
     content = message.get("content")
     if content is None and "tool_calls" not in plain:
         misplaced = plain.keys() - _BESIDE_NO_CONTENT
@@ -218,6 +222,8 @@ def _as_json(value: Any) -> str:
 def fitted(messages: list[Message], render: Render) -> list[Message]:
     """The conversation in a form of which the template leaves nothing out."""
     messages = list(messages)
+    if image_order(messages) and render(_marked(messages)) is None:
+        return messages  # it is refused for another reason than its parts, which another spelling may mend
     for shape in (list, Mapping):
         shaped = [index for index, message in enumerate(messages) if isinstance(message["content"], shape)]
         for index in _not_taken(messages, shaped, render):

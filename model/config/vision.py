@@ -19,6 +19,8 @@ TOWER_KINDS: dict[str, TowerKind] = {  # by `model_type`
     "smolvlm": "siglip",
 }
 QWEN_PIXELS = 65_536, 16_777_216  # the least and the most in an image, by the settings of Qwen3.5's releases
+USUAL_SECTIONS = 11, 11, 10  # the rotary pairs of each axis
+REFERENCE_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}  # Qwen3.5-4B's `vision_config`
 _Gelu = Literal["gelu_pytorch_tanh", "gelu_new"]
 _MOST_LAYERS = 256
 
@@ -78,7 +80,7 @@ class _QwenKeys(BaseModel):
 
 
 class _TextRope(BaseModel):
-    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (11, 11, 10)
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = USUAL_SECTIONS
 
 
 class _QwenText(BaseModel):
@@ -155,6 +157,3 @@ def _siglip(raw: Mapping[str, object], text: ModelConfig) -> VisionConfig:
         out_width=text.hidden_size,
         norm_eps=v.layer_norm_eps,
     )
-
-
-REFERENCE_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}  # Qwen3.5-4B's `vision_config`

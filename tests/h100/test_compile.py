@@ -220,12 +220,13 @@ def compile_step(card, compile_for, tmp_path):
 
 
 @pytest.mark.skipif(CARD != "H100", reason="it has no kernel of ours")
-def test_the_vision_tower_at_its_largest(compile_step):
+def test_the_vision_tower_at_its_largest(card, compile_step):
     form = TowerForm(parse_vision("qwen3_5", {"vision_config": REFERENCE_TOWER}, REFERENCE), PALLAS, jnp.bfloat16)
     layout = layout_of(slice(3, 4), WeightFormat(jnp.bfloat16), PALLAS)
     layout = dataclasses.replace(layout, shifts_positions=True)
     for program in tower_programs(form, 65_536):
-        used = compile_step(layout, program)[0].memory_analysis().temp_size_in_bytes
+        lowered = lowering.lower(program, layout, card)
+        used = lowered.compile({"xla_gpu_autotune_level": 0}).memory_analysis().temp_size_in_bytes
         print(used)
         assert used + 2 * 4 * 65_536 * form.config.width < form.working_bytes(65_536) < 6 * 10**9
     compiled, launched = compile_step(layout, Prefill(512, None, form.config.position_axes))

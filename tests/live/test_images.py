@@ -73,7 +73,7 @@ def test_a_tiny_qwen_in_every_schedule_with_drafts(sighted):
 def test_qwens_pixels(size):
     raw, picture = qwen.CONFIGS["Qwen3.5-4B"], image(*size)
     settings = {"patch_size": 16, "image_mean": [0.5] * 3, "size": {"shortest_edge": 65_536, "longest_edge": 300_000}}
-    ours = make_processor(parse_vision("qwen3_5", raw, parse_config(raw)), settings, {}, gpu=True)
+    ours = make_processor(parse_vision("qwen3_5", raw, parse_config(raw)), settings, 1 << 24)
     (piece,) = ours.pieces(picture, ours.cutting(size))
     theirs = Qwen2VLImageProcessorPil(**settings)(picture, return_tensors="np")["pixel_values"]
     np.testing.assert_array_equal(piece.pixels, theirs.reshape(-1, 3, 2, 256)[:, :, 0].reshape(-1, 768))

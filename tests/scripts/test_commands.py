@@ -104,7 +104,7 @@ def test_every_setting_is_a_flag(run):
 def test_help_begins_with_the_common_flags(run):
     _, out, _ = run("chat", "--help")
     first = re.findall(r"^  --(\w+)", out.partition("Other flags:")[0], re.MULTILINE)
-    assert first == ["model", "prompt", "image", "system", "quantization", "temperature"]
+    assert first == ["model", "prompt", "image", "system", "quantization", "temperature", "max_tokens"]
 
 
 def test_the_model_may_stand_alone_and_is_planned_for_one_prompt(run, checkpoint):

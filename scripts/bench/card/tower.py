@@ -1,6 +1,7 @@
 """Holds the vision tower on the card, in bfloat16, against XLA's float32 on the host."""
 
 import functools
+import math
 import time
 
 import jax
@@ -30,7 +31,7 @@ def agrees(result: dict[str, float]) -> bool:
 
 def compare(model: ModelConfig, loads: Loads) -> dict[str, float]:
     config = parse_vision("qwen3_5", {"vision_config": loads.tower}, model)
-    processor = make_processor(config, {"patch_size": config.patch}, {}, gpu=True)
+    processor = make_processor(config, {"patch_size": config.patch}, most_pixels=math.prod(loads.image))
     width, height = loads.image
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
     (piece,) = processor.pieces(image, processor.cutting(image.size))

@@ -12,6 +12,7 @@ from headrace.engine import RequestError, SamplingParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.engine.core.preparer import Preparer
+from headrace.engine.device.tower_plan import CPU_MOST_PIXELS, pixels_for
 from headrace.engine.images.processors import make_processor
 from headrace.model.config.families import parse_config
 from headrace.model.config.vision import parse_vision
@@ -28,7 +29,9 @@ def preparer(folder, **options):
 
 def released(gpu, **changes):
     raw = qwen.CONFIGS["Qwen3.5-4B"]
-    return make_processor(parse_vision("qwen3_5", raw, parse_config(raw)), RELEASE, changes, gpu)
+    return make_processor(
+        parse_vision("qwen3_5", raw, parse_config(raw)), RELEASE, pixels_for(76 * 10**9) if gpu else CPU_MOST_PIXELS
+    ).changed(changes)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +47,7 @@ def test_a_cpu_reduces_a_phones_photo_unless_it_is_told_otherwise():
     assert not released(gpu=False).cutting((640, 480)).reduced
     for changes in ({"max_pixels": 1 << 24}, {"size": {"longest_edge": 1 << 24}}):
         assert released(gpu=False, **changes).cutting((4032, 3024)).sizes == ((4032, 3008),)
+    assert released(gpu=False, min_pixels=1_003_520).cutting((1600, 1200)).sizes == ((1152, 864),)
     assert released(gpu=False).config.position_axes == (0, 1, 2) * 10 + (0, 1)
 
 
