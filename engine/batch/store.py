@@ -69,7 +69,7 @@ class Output:
     def check_facts(self, facts: Mapping[str, str]) -> None:
         for key, was in self.facts.items():
             if (now := facts.get(key, was)) != was:
-                fixes = {"weights": "restore them", IMAGE_FACT: "use a device like the one that it began on"}
+                fixes = {"weights": "restore them", IMAGE_FACT: "use the same mm_processor_kwargs and kind of device"}
                 fix = fixes.get(key, f"set dtype={self.facts.get('dtype')} or free some memory")
                 raise BatchError(
                     f"can't resume {self.path}: {key} was {was!r} and is now {now!r}; {fix}, or {_START_AGAIN}"

@@ -100,3 +100,11 @@ def test_a_huge_one_is_refused_from_its_header(side, pillows_limit, monkeypatch)
 def test_a_bad_one_is_told_why(source, message):
     with pytest.raises(RequestError, match=message):
         decoded(source)
+
+
+def test_exif_rotation_beside_a_sloppy_tag():
+    """The resolution is text here, which Pillow reads and can't write back."""
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    np.testing.assert_array_equal(decoded(saved(PICTURE, exif=exif)), TURNS[6](PIXELS))
+    np.testing.assert_array_equal(decoded(saved(PICTURE, exif=b"Exif\0\0junk")), PIXELS)

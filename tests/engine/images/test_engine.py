@@ -1,9 +1,12 @@
 """Images in the step, against the NumPy towers, and through the server, batch jobs and the chat."""
 
 import contextlib
+import functools
 import json
 import shutil
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import ggufs
 import jax
@@ -17,8 +20,10 @@ import seeing
 import tiny
 from headrace.engine import BatchError, LoRARequest, RequestError, SamplingParams, check_batch, run_batch
 from headrace.engine.core import image_queue
+from headrace.engine.core.tower_pass import TowerPass
 from headrace.engine.device.programs.decode import Decode
 from headrace.engine.device.programs.prefill import Prefill
+from headrace.engine.images import decoding
 from headrace.engine.images.picture import Picture
 from headrace.scripts import chat, flags
 from headrace.scripts.chat.conversation import Conversation
@@ -151,6 +156,13 @@ def test_a_failure_or_an_abort_ends_only_its_own_request(vlm, monkeypatch):
     assert vlm.step()[0].outputs[0].finish_reason == "abort"
 
 
+def test_a_failure_on_the_device_spares_the_others(vlm, seer, monkeypatch):
+    monkeypatch.setattr(TowerPass, "advance", lambda self, budget: 1 / 0)
+    bad, good = vlm.generate([prompt(TALL), "only text"], parity.params(20))
+    assert bad.outputs[0].finish_reason == "error"
+    assert (len(good.outputs[0].token_ids), parity.worst_gap(good, seer.of()) < parity.TOLERANCE) == (20, True)
+
+
 def test_new_weights_for_the_tower_are_used_and_saved(sighted, tmp_path):
     folder, name = sighted("qwen3_5"), "model.visual.merger.linear_fc2.weight"
     llm, changed = seeing.small_engine(folder), {name: -tiny.load(folder)[name]}
@@ -208,6 +220,23 @@ def test_the_server(vlm, tmp_path):
         served.close()
 
 
+def test_text_is_served_while_images_are_slow_to_read(vlm, monkeypatch):
+    served, release = Served(vlm), threading.Event()
+    monkeypatch.setattr(decoding, "_upright", lambda image: release.wait(60) and image)
+    ask = functools.partial(served.client.chat.completions.create, model="tiny", max_tokens=1)
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url(A)}}]}]
+    try:
+        with ThreadPoolExecutor(8) as clients:
+            replies = [clients.submit(ask, messages=messages) for _ in range(8)]
+            time.sleep(0.3)
+            assert ask(messages=asking("hi")).usage.completion_tokens == 1
+            assert not any(reply.done() for reply in replies)
+            release.set()
+            assert [reply.result().usage.completion_tokens for reply in replies] == [1] * 8
+    finally:
+        served.close()
+
+
 def job(llm, input, output=None, **options):
     options = {"image_column": "image", "template": "Describe it."} | options
     summary = run_batch(llm, input, output, GREEDY, ordered=bool(output), **options)
@@ -259,7 +288,34 @@ def test_a_bad_image_fails_its_line_alone_and_a_changed_one_stops_the_resume(vlm
     A.save(tmp_path / "a.png")
     assert job(vlm, input, output, retry_failed=True)[1]["logprobs"] == results[4]["logprobs"]
     with pytest.raises(BatchError, match="their settings"):
-        job(tiny.engine(sighted("qwen3_5"), mm_processor_kwargs={"max_pixels": 512}), input, output)
+        job(tiny.engine(sighted("qwen3_5"), mm_processor_kwargs={"min_pixels": 512}), input, output)
+
+
+def test_only_a_job_with_images_needs_the_same_limit_on_their_size(vlm, tmp_path, monkeypatch):
+    A.save(tmp_path / "a.png")
+    carried = [{"role": "user", "content": [{"image_url": "file:///elsewhere/b.png"}]}]
+    (tmp_path / "in.jsonl").write_text(json.dumps({"image": "a.png", "name": "a", "earlier": carried}))
+    images = functools.partial(job, vlm, tmp_path / "in.jsonl", tmp_path / "images.jsonl")
+    text = functools.partial(
+        job, vlm, tmp_path / "in.jsonl", tmp_path / "text.jsonl", image_column=None, template="{name}"
+    )
+    images()
+    before = text()
+    B.save(tmp_path / "a.png")
+    with pytest.raises(BatchError, match="or its images"):
+        images()
+    A.save(tmp_path / "a.png")
+    monkeypatch.setattr(vlm._engine.tower, "planned", vlm._engine.tower.planned._replace(most_patches=1 << 20))
+    assert text() == before
+    with pytest.raises(BatchError, match="the largest image was"):
+        images()
+
+
+def test_lines_whose_images_would_be_lost_are_refused(sighted):
+    (result,) = check_batch(sighted("qwen3_5"), [{"prompt": "a", "multi_modal_data": {"image": url(A)}}])
+    assert "use image_column" in result["error"]["message"]
+    (result,) = check_batch(sighted("qwen3_5"), [{"image": "a\0.png"}], image_column="image", template="a")
+    assert "is not a path" in result["error"]["message"]
 
 
 def test_a_path_that_could_be_two_files_is_refused(sighted, tmp_path, monkeypatch):
@@ -311,6 +367,9 @@ def test_smolvlm_and_its_files(sighted, tmp_path):
             True,
             cached,
         )
+    context = {"prompt": "<image><image>a", "multi_modal_data": {"image": [square, wide]}}
+    (result,) = llm.generate(context, GREEDY.clone(max_tokens=1, allowed_token_ids=[ord("b")]))
+    assert llm.score(context, ["b"])[0].logprob == pytest.approx(result.outputs[0].cumulative_logprob, abs=1e-4)
     llm.save(tmp_path / "export", format="safetensors")
     assert tiny.load(tmp_path / "export").keys() == tiny.load(folder).keys()
     model, (keys, tensors) = seeing.gguf_contents(folder)

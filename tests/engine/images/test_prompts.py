@@ -8,7 +8,7 @@ import pytest
 import qwen
 import seeing
 import tiny
-from headrace.engine import RequestError, SamplingParams
+from headrace.engine import OptionError, RequestError, SamplingParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.engine.core.preparer import Preparer
@@ -49,6 +49,16 @@ def test_a_cpu_reduces_a_phones_photo_unless_it_is_told_otherwise():
         assert released(gpu=False, **changes).cutting((4032, 3024)).sizes == ((4032, 3008),)
     assert released(gpu=False, min_pixels=1_003_520).cutting((1600, 1200)).sizes == ((1152, 864),)
     assert released(gpu=False).config.position_axes == (0, 1, 2) * 10 + (0, 1)
+
+
+def test_a_small_gpu_has_a_lower_limit():
+    assert [pixels_for(gigabytes * 10**9) for gigabytes in (1, 22, 76)] == [CPU_MOST_PIXELS, 1 << 22, 1 << 24]
+
+
+@pytest.mark.parametrize("options", [{"mm_processor_kwargs": {"max_pixel": 1}}, {"allowed_local_media_path": "absent"}])
+def test_a_bad_option_stops_the_start(sighted, options):
+    with pytest.raises(OptionError, match=next(iter(options))):
+        tiny.engine(sighted("qwen3_5"), **options)
 
 
 def test_the_log_says_once_that_an_image_was_reduced(sighted, caplog):
@@ -144,6 +154,9 @@ def test_qwens_own_template(sighted, qwen_files):
     assert [len(each.at) for each in prepared.images.images] == [6, 4]
     with pytest.raises(RequestError, match="System message cannot contain images"):
         own.prepare({"messages": [messages[0] | {"role": "system"}, *messages]}, None)
+    systems = [{"role": "system", "content": text} for text in ("First.", "Second.")]
+    prepared = own.prepare({"messages": [*systems, *messages]}, None)
+    assert ("Second." in prepared.text, len(prepared.images.images)) == (True, 2)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +178,7 @@ def test_qwens_own_template(sighted, qwen_files):
         (prompt(A) | {"mm_processor_kwargs": {"do_resize": False}}, {}, "do_resize=False"),
         (prompt(A) | {"multi_modal_data": {"video": [A]}}, {}, "only 'image' is implemented"),
         ({"messages": [{"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}]}, {}, "file_id"),
+        ({"messages": [{"role": "user", "content": "a", "images": [url(A)]}]}, {}, "as image_url parts"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
