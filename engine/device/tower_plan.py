@@ -63,7 +63,8 @@ class TowerForm:
         c = self.config
         rows = self.bucket(patches)
         scores = 0 if self.backend.batch_invariant else 3 * c.heads * queries_at_once(rows, self.backend.gpu)
-        return 4 * rows * (c.patch_size + 8 * c.width + 2 * c.mlp_width + scores)
+        value_bytes = jnp.dtype(self.dtype).itemsize if self.backend.gpu else 4
+        return value_bytes * rows * (c.patch_size + 8 * c.width + 2 * c.mlp_width + scores)
 
 
 @functools.lru_cache(maxsize=8)

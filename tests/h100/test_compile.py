@@ -227,8 +227,7 @@ def test_the_vision_tower_at_its_largest(card, compile_step):
     for program in tower_programs(form, 65_536):
         lowered = lowering.lower(program, layout, card)
         used = lowered.compile({"xla_gpu_autotune_level": 0}).memory_analysis().temp_size_in_bytes
-        print(used)
-        assert used + 2 * 4 * 65_536 * form.config.width < form.working_bytes(65_536) < 6 * 10**9
+        assert used + 2 * 4 * 65_536 * form.config.width < form.working_bytes(65_536) < 3 * 10**9
     compiled, launched = compile_step(layout, Prefill(512, None, form.config.position_axes))
     assert not waits_for_the_host(compiled, launched)
 

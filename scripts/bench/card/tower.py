@@ -22,7 +22,7 @@ from ....model.config import ModelConfig
 from ....model.config.vision import VisionConfig, parse_vision
 from .loads import Loads
 
-MOST_ERROR = 0.03  # relative. Rounding to bfloat16 makes about a third of that
+MOST_ERROR = 0.03  # relative. Rounding to bfloat16 makes 0.007 on a CPU
 
 
 def agrees(result: dict[str, float]) -> bool:

@@ -41,7 +41,7 @@ def test_the_cache_leaves_room_for_it():
         sizes = TEXT, WeightFormat(jnp.bfloat16), Xla(gpu=True), EngineOptions(), Memory(76 * 10**9, 76 * 10**9)
         return Planner(*sizes, tower=tower).plan().pool_bytes
 
-    assert 4 * 10**9 < cache(None) - cache(TowerSize(TOWER, 65_536)) < 8 * 10**9
+    assert 3 * 10**9 < cache(None) - cache(TowerSize(TOWER, 65_536)) < 4 * 10**9
     assert 10**9 / 2 < cache(None) - cache(TowerSize(TOWER, 2048)) < 2 * 10**9
 
 
