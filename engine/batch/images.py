@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -47,12 +48,15 @@ class LineImages:
             return sources.path_of(text) if scheme == "file" else text
         if "\0" in text:
             raise RequestError(f"{brief(text, 200)} is not a path")
-        names = text, text.replace("\\", "/")  # as Windows writes it
-        paths = [os.path.join(folder, os.path.expanduser(name)) for name in names for folder in self._folders]
-        there = list(dict.fromkeys(os.path.realpath(path) for path in paths if os.path.exists(path)))
-        if len(there) > 1:
-            raise RequestError(f"{brief(text, 200)} could be {there[0]} or {there[1]}; give its whole path")
-        return Path(there[0] if there else paths[len(self._folders) - 1])
+        slashed = text.replace("\\", "/")  # from Windows. And macOS keeps an accent apart from its letter
+        for name in (text, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)):
+            paths = [os.path.join(folder, os.path.expanduser(name)) for folder in self._folders]
+            there = list(dict.fromkeys(os.path.realpath(path) for path in paths if os.path.exists(path)))
+            if len(there) > 1:
+                raise RequestError(f"{brief(text, 200)} could be {there[0]} or {there[1]}; give its whole path")
+            if there:
+                return Path(there[0])
+        return Path(self._folders[-1], os.path.expanduser(text))
 
     def digest(self, record: InputRecord) -> str | None:
         """Of what the record's own fields don't show. None if it has no images. What a URL serves is not covered."""

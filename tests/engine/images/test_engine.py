@@ -253,6 +253,9 @@ def test_a_job_takes_images_in_every_form(vlm, tmp_path):
     (tmp_path / "in").mkdir()
     A.save(tmp_path / "in" / "a b.png")
     cells = ["in/a b.png", " in\\a b.png ", "['in/a b.png']", (tmp_path / "in" / "a b.png").as_uri(), url(A)]
+    A.save(tmp_path / "caf\u00e9.png")
+    A.save(tmp_path / "the\u0301.png")
+    cells += ["cafe\u0301.png", "th\u00e9.png"]
     pd.DataFrame({"Image": cells}).to_csv(tmp_path / "a.csv", index=False)
     stored = {"bytes": seeing.saved(A), "path": "a.png"}
     for name, cell in {"struct": stored, "list": [stored], "bytes": stored["bytes"]}.items():
