@@ -37,7 +37,7 @@ def fetch(url: str, hosts: Collection[str], most_bytes: int, deadline: float) ->
 def _get(url: str, hosts: Collection[str], most_bytes: int, deadline: float) -> bytes | str:
     """The body, or the place that it redirects to. It connects to the very name that it has checked."""
     parts = urlsplit(url)
-    if parts.scheme not in _CONNECTIONS or parts.hostname not in hosts:
+    if parts.scheme not in _CONNECTIONS or not parts.hostname or parts.hostname not in hosts:
         raise RequestError(
             f"{brief(url, 200)} is not fetched, as its host is not in allowed_media_domains; "
             "list it there, or send the image as a data: URL"

@@ -57,7 +57,7 @@ def run(values: flags.Values) -> int:
         about = {"model": model, **flags.shown(values), "prompt_tokens": tokens, "output_len": values.output_len}
         about |= {"num_prompts": values.num_prompts} | report.kernels(engine.backend) | report.machine()
 
-    peers = {}
+    peers: dict[str, float] = {}
     if values.compare:
         job = {"model": model, "revision": values.revision, "dtype": values.dtype, "runs": runs, "question": _QUESTION}
         job |= {"output_len": values.output_len, "processor": values.mm_processor_kwargs or {}}
