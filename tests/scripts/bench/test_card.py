@@ -192,7 +192,7 @@ def test_a_check_that_lacked_memory_or_time_is_tried_alone_and_on_resuming(stage
 
 def test_parity_that_times_out_blames_nothing(staged, tmp_path):
     assert staged(answer=lambda stage, _: Ending("timed out", problem="timed out") if stage == "parity" else None) == 1
-    assert staged.stages() == {"machine", "checks", "parity", "mma"}
+    assert staged.stages() == {"machine", "checks", "parity", "images", "mma"}
     assert tunings.read(tmp_path / "out" / "tuning.json", "H100").loops == "fixed"
     assert staged("--resume") == 0
 
