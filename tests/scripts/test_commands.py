@@ -252,10 +252,10 @@ def test_a_job_survives_signals_and_a_full_disk(run, long_job):
                 assert process.wait() == 128 + number
                 assert output.read_bytes().endswith(b"}\n")
 
-    # Past this limit the system fails a write half way, as a full disk does.
+    # Past this limit the system fails a write half way, as a full disk does. With -B, no .pyc file is cut short.
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size() + 5000},) * 2)"
     full = subprocess.run(
-        [sys.executable, "-c", f"{limit}; {script}", *arguments], capture_output=True, text=True, check=False
+        [sys.executable, "-B", "-c", f"{limit}; {script}", *arguments], capture_output=True, text=True, check=False
     )
     assert (full.returncode, "Traceback" in full.stderr) == (2, False)
     assert "results are kept" in full.stderr
