@@ -31,7 +31,7 @@ from ..device.planner import context_limit
 from ..device.runner import Runner
 from ..device.setup import plan
 from ..device.speculation.speculator import Speculator
-from ..device.tower_plan import most_pixels
+from ..device.tower_plan import CPU_MOST_PIXELS, pixels_for
 from ..device.tower_weights import TowerWeights
 from ..device.weights import Weights
 from .image_reader import ImageReader
@@ -57,9 +57,10 @@ class Engine:
             cache_folder.trim()
             cache_folder.keep_programs()
             devices = Mesh.choose(options.tensor_parallel_size, mesh, mesh_axis)
-            pixels = most_pixels(devices.devices, options.gpu_memory_utilization)
+            memory = hardware.measure_memory(devices.devices, options.gpu_memory_utilization)
+            pixels = CPU_MOST_PIXELS if devices.devices[0].platform == "cpu" else pixels_for(memory.allowed)
             tower = ImageReader(opened, pixels).tower_size()
-            setup = plan(opened.checkpoint, options, devices, opened.draft_checkpoint, opened.sample, tower)
+            setup = plan(opened.checkpoint, options, devices, memory, opened.draft_checkpoint, opened.sample, tower)
             log.info("%s", setup)
             speculator = None
             if setup.speculative:
@@ -177,18 +178,16 @@ class Engine:
         """What decides results, and shows neither in the options nor in the model's files."""
         with self.lock:
             self.loop.check_available()
-            rounding = {"rounding": self.weights.form.rounding} if self.opened.options.quantization else {}
-            planned = self.tower.planned
-            images = {IMAGE_FACT: f"{planned.most_patches} patches"} if planned and planned.config.position_axes else {}
-            return (
-                rounding
-                | images
-                | {
-                    "dtype": np.dtype(self.weights.form.dtype).name,
-                    "cache_dtype": np.dtype(self.backend.cache_dtype(self.weights.form.dtype)).name,
-                    "weights": f"update_weights {self.weights.digest()}" if self.weights.swaps else "the model's files",
-                }
-            )
+            facts: dict[str, str] = {}
+            if self.opened.options.quantization:
+                facts["rounding"] = self.weights.form.rounding
+            if (planned := self.tower.planned) and planned.config.position_axes:
+                facts[IMAGE_FACT] = f"{planned.most_patches} patches"
+            return facts | {
+                "dtype": np.dtype(self.weights.form.dtype).name,
+                "cache_dtype": np.dtype(self.backend.cache_dtype(self.weights.form.dtype)).name,
+                "weights": f"update_weights {self.weights.digest()}" if self.weights.swaps else "the model's files",
+            }
 
     def update_weights(self, tree: object, partial: bool = False) -> None:
         with self.lock, interruptible(), out_of_memory_explained(), Mesh.scope():

@@ -55,11 +55,11 @@ def plan(
     checkpoint: Checkpoint,
     options: EngineOptions,
     mesh: Mesh,
+    memory: hardware.Memory,
     draft_checkpoint: Checkpoint | None,
     sample: Sample,
     tower: TowerSize | None,
 ) -> Setup:
-    memory = hardware.measure_memory(mesh.devices, options.gpu_memory_utilization)
     model = settle(checkpoint, options, mesh, memory, bool(mesh.grid), sample)
     if model.tensors and not (model.tensors.has_tower or (checkpoint.source and checkpoint.source.projectors)):
         tower = None

@@ -1,7 +1,6 @@
 """The sizes that a vision tower runs at, and the memory that it needs."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,21 +13,14 @@ from ...model.config.vision import VisionConfig
 from ...model.kernels.xla.tower import queries_at_once
 from ...model.weights.params import size_in_bytes
 from ...model.weights.tower import ReadTensor, Tower, build_tower
-from . import hardware
 
 CPU_MOST_PIXELS = 1 << 19  # at Qwen3.5's own limit, two cores would work on a phone's photo for half an hour
 _GPU_BYTES_A_PIXEL = 4096  # of which the tower works in a twenty-fifth
 _FEWEST_TOKENS = 64
 
 
-def most_pixels(devices: Sequence[jax.Device], memory_share: float | None) -> int:
-    """In one image, by default. On a small GPU, room for a huge one would take most of the cache."""
-    if devices[0].platform == "cpu":
-        return CPU_MOST_PIXELS
-    return pixels_for(hardware.measure_memory(devices, memory_share).allowed)
-
-
 def pixels_for(gpu_bytes: int) -> int:
+    """The most in one image, by default. On a small GPU, room for a huge one would take most of the cache."""
     return 1 << max(gpu_bytes // _GPU_BYTES_A_PIXEL, CPU_MOST_PIXELS).bit_length() - 1
 
 
