@@ -1,181 +1,139 @@
-"""Reads a LoRA adapter that PEFT has saved."""
+"""LoRA adapters: loading and saving them, and checking one for an engine."""
 
+import functools
 import hashlib
-import math
-import re
+import logging
+import operator
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-import pydantic
 
-from ..model.base.errors import CheckpointError, brief, explain
+from ..model.base.errors import CheckpointError, brief
 from ..model.config import ModelConfig
-from ..model.weights.adapters import Factors, adaptable
-from .files import ADAPTER_CONFIG, Source, read_json
-from .names import is_of_tower, is_unused, own_name
-from .stores import FLOATS, Entry, SafetensorsStore
+from ..model.weights import matrices
+from ..model.weights.adapters import Ranks
+from ..model.weights.lora import Lora, LoraFactors, by_part, check_lora
+from ..model.weights.matrices import OnHost, Rows
+from ..model.weights.names import is_of_tower, own_name
+from ..model.weights.params import Params
+from ..model.weights.specs import HEAD
+from . import peft, saving
+from .checkpoint import Checkpoint
+from .files import ADAPTER_CONFIG, Source, locate
+from .tensors import Tensors
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+log = logging.getLogger("headrace")
 
-_MERGE = "merge the adapter into the model with PEFT's merge_and_unload, and load that"
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-# Settings that make it more than LoRA. So does any other `use_` switch or `_config`, as later releases add them.
-_VARIANTS = (
-    *("lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication", "target_parameters"),
-    "alora_invocation_tokens",
-)
-_ONLY_FOR_TRAINING = (
-    *("loftq_config", "eva_config", "corda_config", "lora_ga_config", "megatron_config", "runtime_config"),
-)
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-_MOST_REPEATS = 4  # in a pattern
+# How far a row of the model's head may be from PEFT's copy, as a share of its length: by bfloat16, and by 4 bits.
+_ROUNDED = 0.01
+_QUANTISED = 0.3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Adapter:
-    factors: dict[str, Factors]  # by the name of the matrix
+    factors: dict[str, LoraFactors]  # as `by_part` gives them, on the host
     digest: bytes  # of those
     adapts_tower: bool = False  # which is left out, so it serves text alone
 
-    @property
-    def rank(self) -> int:
-        return max(len(a) for a, _ in self.factors.values())
+    @functools.cached_property
+    def ranks(self) -> Ranks:
+        """The room that it needs."""
+        usual = [0]
+        experts = [0]
+        for name, each in self.factors.items():
+            if each.a.ndim == 2:
+                usual.append(each.rank)
+            else:
+                experts.append(-(-each.rank // 2) if "gate_up_proj" in name else each.rank)
+        return Ranks(max(usual), max(experts))
 
 
-class _Settings(pydantic.BaseModel, allow_inf_nan=False):
-    r: pydantic.PositiveInt = 8
-    lora_alpha: float = 8
-    use_rslora: bool = False
-    rank_pattern: dict[str, pydantic.PositiveInt] = {}
-    alpha_pattern: dict[str, float] = {}
-
-    @pydantic.field_validator("rank_pattern", "alpha_pattern")
-    @classmethod
-    def _quick_to_match(cls, patterns: dict[str, Any]) -> dict[str, Any]:
-        """A repeated group, or many repeats, can take a regex engine for ever."""
-        for key in patterns:
-            if len(key) > 512 or re.search(r"\)[*+{]", key) or len(re.findall(r"[*+?{]", key)) > _MOST_REPEATS:
-                raise ValueError(f"the pattern {brief(key)} is too intricate; name the modules")
-            try:
-                _compiled(key)
-            except re.error as error:
-                raise ValueError(f"{brief(key)} is no regular expression ({error})") from None
-        return patterns
-
-    def rank_and_scale(self, module: str) -> tuple[int, float]:
-        rank = _first_match(self.rank_pattern, module, self.r)
-        alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
-        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
-
-
-def _compiled(key: str) -> re.Pattern[str]:
-    """It must match a module's whole path, or all that follows a dot."""
-    return re.compile(rf"(.*\.)?({key})$")
-
-
-def _first_match(patterns: dict[str, Any], module: str, default: Any) -> Any:
-    return next((value for key, value in patterns.items() if _compiled(key).match(module)), default)
-
-
-def adapter_files(source: Source) -> list[Path]:
-    if not (source.folder / ADAPTER_CONFIG).is_file():
-        raise CheckpointError(f"{source.folder} has no {ADAPTER_CONFIG}; give the folder that PEFT saved")
-    source.fetch([ADAPTER_WEIGHTS])
-    if not (source.folder / ADAPTER_WEIGHTS).is_file():
-        raise CheckpointError(
-            f"{source.folder} has no {ADAPTER_WEIGHTS}; .bin files are not read, so save it with safe_serialization"
-        )
-    return [source.folder / ADAPTER_CONFIG, source.folder / ADAPTER_WEIGHTS]
-
-
-def read_adapter(source: Source, config: ModelConfig, most_rank: int) -> Adapter:
-    """The modules are taken from the tensors, whatever `target_modules` says."""
-    settings_path, weights_path = adapter_files(source)
-    settings = _read_settings(settings_path)
-    store = SafetensorsStore([weights_path])
-    targets = _targets(config)
-    factors: dict[str, Factors] = {}
-    adapts_tower = False
-    for module, entries in _by_module(store.entries).items():
-        name = own_name(f"{module}.weight")
-        if is_of_tower(name) and "B" in entries and not adapts_tower:
-            adapts_tower = bool(store.read(entries["B"]).any())  # it stays zero in training on text
-        if is_unused(name, config):
-            continue
-        if name not in targets:
-            raise CheckpointError(
-                f"{weights_path} adapts {brief(module, 200)}, which is no projection in this model's layers; check the "
-                f"base model. For the head, embeddings or routed experts, {_MERGE}"
-            )
-        parts = targets[name]
-        rank, scale = settings.rank_and_scale(module)
-        if rank > most_rank:
-            raise CheckpointError(f"{source.folder} has the rank {rank}, above max_lora_rank={most_rank}; raise that")
-        widths = [shape[0] for _, shape in parts]
-        a = _read_factor(store, entries, "A", (rank, parts[0][1][1]))
-        b = _read_factor(store, entries, "B", (sum(widths), rank)) * np.float32(scale)
-        for (part, _), rows in zip(parts, np.split(b, np.cumsum(widths)[:-1]), strict=True):
-            if part in factors:
-                raise CheckpointError(f"{weights_path} adapts {part} twice; keep one")
-            factors[part] = Factors(a, rows)
-    if not factors:
-        raise CheckpointError(f"{weights_path} adapts nothing in the language model; check that it was saved whole")
+def adapter_of(lora: Lora, config: ModelConfig, label: str) -> Adapter:
+    """`lora` is on the host."""
+    factors = by_part(lora, config, label)
     digest = hashlib.sha256()
-    for name, (a, b) in sorted(factors.items()):
-        digest.update(f"{name} {len(a)}".encode() + a.tobytes() + b.tobytes())
+    for name, each in sorted(factors.items()):
+        digest.update(f"{name} {each.rank}".encode() + each.a.tobytes() + (each.b * np.float32(each.scale)).tobytes())
+    # A tower's b stays zero in training on text.
+    adapts_tower = any(is_of_tower(own_name(module)) and each.b.any() for module, each in lora.items())
     return Adapter(factors, digest.digest(), adapts_tower)
 
 
-def _read_settings(path: Path) -> _Settings:
-    raw = {key: value for key, value in read_json(path).items() if value is not None}
-    for key, value in raw.items():
-        known = key in _Settings.model_fields or key in _ONLY_FOR_TRAINING
-        variant = key in _VARIANTS or (not known and (key.startswith("use_") or key.endswith("_config")))
-        if (
-            (variant and value)
-            or (key == "peft_type" and str(value).upper() != "LORA")
-            or (key == "bias" and value != "none")
-            or (key == "init_lora_weights" and str(value).lower().startswith(_CHANGE_THE_BASE))
-        ):
-            raise CheckpointError(f"{path} has {key}={brief(value)}, which is not implemented; {_MERGE}")
-    try:
-        return _Settings(**raw)
-    except pydantic.ValidationError as error:
-        raise CheckpointError(f"{path}: {explain(error)}") from None
+def read_adapter(source: Source, checkpoint: Checkpoint) -> Adapter:
+    lora, head = peft.read(source)
+    adapter = adapter_of(lora, checkpoint.config, str(source.folder))
+    if head is not None and checkpoint.source:
+        _check_head(head, Tensors(checkpoint).read(HEAD), source)
+    return adapter
 
 
-def _targets(config: ModelConfig) -> dict[str, tuple[tuple[str, tuple[int, ...]], ...]]:
-    """For each matrix that PEFT may know, ours that it is made of."""
-    matrices = adaptable(config)
-    fused = {spec.fused[0]: spec.tensors for spec in matrices if spec.fused}
-    return fused | {tensor[0]: (tensor,) for spec in matrices for tensor in spec.tensors}
+def _check_head(copy: np.ndarray, own: OnHost, source: Source) -> None:
+    limit = _QUANTISED if isinstance(own, Rows) else _ROUNDED
 
+    def is_close(start: int) -> bool:
+        cut = operator.itemgetter(slice(start, start + matrices.SLAB))
+        rows = matrices.selected(own, cut)
+        rows = matrices.to_dense(rows) if isinstance(rows, Rows) else rows.astype(np.float32)
+        distances = np.linalg.norm(cut(copy).astype(np.float32) - rows, axis=1)
+        return bool((distances <= limit * np.linalg.norm(rows, axis=1) + 1e-5).all())
 
-def _by_module(entries: list[Entry]) -> dict[str, dict[str, Entry]]:
-    modules: dict[str, dict[str, Entry]] = {}
-    for entry in entries:
-        if not (found := _FACTOR.fullmatch(entry.name)):
-            raise CheckpointError(
-                f"{entry.path} has the tensor {brief(entry.name, 200)}, which is no factor of a projection; {_MERGE}"
-            )
-        if modules.setdefault(found[1], {}).setdefault(found[2], entry) is not entry:
-            raise CheckpointError(f"{entry.path} has lora_{found[2]} of {found[1]} twice; keep one")
-    return modules
-
-
-def _read_factor(store: SafetensorsStore, entries: dict[str, Entry], which: str, shape: tuple[int, int]) -> np.ndarray:
-    if which not in entries:
-        (other,) = entries.values()
-        raise CheckpointError(f"{other.path} has {other.name} and no lora_{which} beside it; save the adapter again")
-    entry = entries[which]
-    if entry.shape != shape or entry.dtype not in FLOATS:
+    if copy.shape != own.shape or not all(map(is_close, range(0, len(copy), matrices.SLAB))):
         raise CheckpointError(
-            f"tensor {entry.name} of {entry.path} is {entry.dtype}{list(entry.shape)}, where this model and "
-            f"{ADAPTER_CONFIG} imply floats of {list(shape)}; check that the adapter was made for this model"
+            f"{source.folder} holds a head that differs from this model's, and PEFT would use it; check the base "
+            "model, or merge the adapter with PEFT's merge_and_unload and load that"
         )
-    values = store.read(entry).astype(np.float32)
-    if not np.isfinite(values).all():
-        raise CheckpointError(f"tensor {entry.name} of {entry.path} holds NaN or infinity; use another adapter")
-    return values
+
+
+def on_host(lora: Mapping[str, LoraFactors]) -> Lora:
+    """A float32 copy, checked."""
+    check_lora(lora)
+    copied = jax.tree.map(lambda array: np.array(array, np.float32), dict(lora))
+    for module, each in copied.items():
+        if not (np.isfinite(each.a).all() and np.isfinite(each.b).all()):
+            raise CheckpointError(f"the adapter has NaN or infinity in {module}; has its training diverged?")
+    return copied
+
+
+def load_lora(folder: str | os.PathLike[str], params: Params | None = None) -> Lora:
+    """An adapter in PEFT's format, from a folder or a Hub name. With `params`, it is checked against them."""
+    if not isinstance(folder, str | os.PathLike) or not isinstance(params, Params | None):
+        raise CheckpointError(f"load_lora takes a folder, and then any Params; not {brief((folder, params))}")
+    source = locate(folder if isinstance(folder, str) else os.path.abspath(folder))
+    lora, head = peft.read(source)
+    if params is not None:
+        by_part(lora, params.config, str(source.folder))
+    if head is not None and params is not None:
+        own = params.embedding if params.head is None else params.head
+        _check_head(head, saving.on_host(own), source)  # type: ignore[arg-type]
+    elif head is not None:
+        log.warning("%s holds a copy of the model's head, which is left out; pass params to check it", source.folder)
+    return jax.tree.map(jnp.asarray, lora)
+
+
+def save_lora(lora: Lora, folder: str | os.PathLike[str], model: str | None = None, *, overwrite: bool = False) -> None:
+    """Writes a folder that PEFT and headrace open. `model` is the base model's name, for PEFT's `AutoPeftModel`."""
+    lora = on_host(lora)
+    if not lora:
+        raise CheckpointError("the adapter is empty")
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise CheckpointError("give the folder to save the adapter in")
+    target = Path(os.path.realpath(os.path.expanduser(folder)))
+    _check_target(target, overwrite)
+    with saving.staging(target) as staged:
+        peft.write(staged, lora, model and os.fspath(model))
+        _check_target(target, overwrite)
+
+
+def _check_target(target: Path, overwrite: bool) -> None:
+    if target.exists() and not target.is_dir():
+        raise CheckpointError(f"{target} is a file; give a folder")
+    held = {path.name for path in target.iterdir()} if target.exists() else set()
+    if others := held - {ADAPTER_CONFIG, peft.ADAPTER_WEIGHTS}:
+        raise CheckpointError(f"replacing {target} would delete {min(others)}; move that, or choose another folder")
+    if held and not overwrite:
+        raise CheckpointError(f"{target} already holds an adapter; choose another folder, or set overwrite")

@@ -19,9 +19,9 @@ from ..model.weights.coded import Coded
 from ..model.weights.formats import Packing, narrowed
 from ..model.weights.int4 import Rounded
 from ..model.weights.matrices import OnHost, Rows
+from ..model.weights.names import stored_name
 from ..model.weights.specs import EMBEDDING, HEAD, LAYER_EMBEDDING, Spec, specs
 from . import packed
-from .names import stored_name
 
 log = logging.getLogger("headrace")
 

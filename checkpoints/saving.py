@@ -106,24 +106,18 @@ def save(
         log.warning("A GGUF model's mmproj file is not converted, so %s will take no images", target)
     settings = _saved_settings(origin.settings)
     settings["tie_word_embeddings"] = config.tied_head and not config.headless
-    try:
-        with _staging(target) as staged:
-            if format == "native":
-                _write_native(staged, tensors)
-            else:
-                settings = export.write(staged, tensors, config, settings)
-            (staged / "config.json").write_text(json.dumps(settings, indent=2))
-            _copy(origin.source, ["generation_config.json"], staged)
-            _copy(tokenizer, TOKENIZER_FILES if chat_template else (*TOKENIZER_FILES, MORE_TEMPLATES), staged)
-            if chat_template:
-                (staged / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
-            _copy(origin.source, CARRIED_FILES, staged)
-            check_target(target, overwrite)
-    except CheckpointError:
-        raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:  # each library has its own for a full disk
-        reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0][:300]
-        raise CheckpointError(f"can't save {target}: {reason}. Nothing in that folder was changed") from None
+    with staging(target) as staged:
+        if format == "native":
+            _write_native(staged, tensors)
+        else:
+            settings = export.write(staged, tensors, config, settings)
+        (staged / "config.json").write_text(json.dumps(settings, indent=2))
+        _copy(origin.source, ["generation_config.json"], staged)
+        _copy(tokenizer, TOKENIZER_FILES if chat_template else (*TOKENIZER_FILES, MORE_TEMPLATES), staged)
+        if chat_template:
+            (staged / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+        _copy(origin.source, CARRIED_FILES, staged)
+        check_target(target, overwrite)
 
 
 def _write_native(folder: Path, tensors: Named) -> None:
@@ -157,8 +151,21 @@ def _saved_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
+def staging(target: Path) -> Iterator[Path]:
+    """A folder beside the target that takes its place on success."""
+    try:
+        with _staging(target) as staged:
+            yield staged
+    except CheckpointError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:  # each library has its own for a full disk
+        reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0][:300]
+        raise CheckpointError(f"can't save {target}: {reason}. Nothing in that folder was changed") from None
+
+
+@contextlib.contextmanager
 def _staging(target: Path) -> Iterator[Path]:
-    """A folder beside the target that takes its place on success. What a killed save left there is cleared first."""
+    """What a killed save left there is cleared first."""
     work = target.with_name(f".{target.name}.saving")
     work.mkdir(parents=True, exist_ok=True)
     lock = os.open(work, os.O_RDONLY)

@@ -20,12 +20,12 @@ from ..model.weights.building import Fetch
 from ..model.weights.coded import Coded, Coding
 from ..model.weights.formats import Packing, WeightFormat, bits_of
 from ..model.weights.matrices import OnHost, Rows
+from ..model.weights.names import is_of_tower, is_spare, is_unused, own_name
 from ..model.weights.specs import EMBEDDING, HEAD, LAYER_EMBEDDING, Spec, describe_draft_head, specs
 from . import fp8, native
 from .checkpoint import Checkpoint
 from .files import Source
 from .fp8 import Fp8Module, Int8Module
-from .names import is_of_tower, is_spare, is_unused, own_name
 from .native import NativeModule
 from .packed import SUFFIXES, PackedModule
 from .schemes import Scheme

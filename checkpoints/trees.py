@@ -17,10 +17,10 @@ from ..model.weights.coded import Coded, Coding
 from ..model.weights.formats import Packing, WeightFormat, exact_in_bfloat16
 from ..model.weights.int4 import Int4Weight
 from ..model.weights.matrices import OnHost, Packed, Rows
+from ..model.weights.names import is_of_tower, is_unused, own_name
 from ..model.weights.params import Params
 from ..model.weights.specs import EMBEDDING, HEAD, Spec, arrays, describe, specs
 from ..model.weights.turns import TurnKind
-from .names import is_of_tower, is_unused, own_name
 
 _FLAX_NAMES = {"kernel": "weight", "embedding": "weight", "scale": "weight"}
 # What torch's wrappers for compiling, sharding and recomputing put into names.

@@ -7,9 +7,9 @@ import numpy as np
 
 from ..model.base.errors import CheckpointError, brief
 from ..model.config.vision import TOWER_KINDS, TowerKind, VisionConfig, parse_vision
+from ..model.weights.names import is_of_tower
 from ..model.weights.tower import Shape, tensor_shapes
 from .checkpoint import Checkpoint
-from .names import is_of_tower
 
 _BUFFERS = ".position_ids", ".inv_freq"  # that some saves have, and that follow from the config
 

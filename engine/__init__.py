@@ -10,6 +10,7 @@ from ..model.base.errors import (
     OptionError,
     RequestError,
 )
+from ..model.steering import Steering
 from .async_llm import AsyncLLM
 from .batch.job import BatchSummary, check_batch, run_batch
 from .batch.predictor import BatchPredictor
@@ -26,7 +27,6 @@ from .common.outputs import (
     Stats,
 )
 from .common.request_options import PoolingParams, SamplingParams, StructuredOutputsParams
-from .common.steering import Steering
 from .llm import LLM
 
 # vLLM's other names for the same things.

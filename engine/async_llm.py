@@ -10,12 +10,12 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequen
 from typing import Any, Self
 
 from ..model.base.errors import HeadraceError, OptionError, RequestError, brief
+from ..model.steering import Steering
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Stats
 from .common.porting import LikeVllm
 from .common.request_options import PoolingParams, SamplingParams
-from .common.steering import Steering
 from .core import calls, embedding
-from .core.calls import Lora, LoraArgument
+from .core.calls import LoraArgument, LoraChoice
 from .core.channel import Channel
 from .core.prompts import Prompt
 from .core.worker import Worker
@@ -60,7 +60,7 @@ class AsyncLLM(LikeVllm):
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
-        lora_request: Lora = None,
+        lora_request: LoraChoice = None,
         *,
         hidden_states: Sequence[int] | None = None,
         steering: Steering | None = None,

@@ -10,7 +10,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from ..model.base.errors import HeadraceError, OptionError, RequestError, brief
 from .common.request_options import SamplingParams
-from .core.calls import Lora
+from .core.calls import LoraChoice
 from .llm import LLM, engine_of
 
 __all__ = ["HeadraceLM"]
@@ -34,7 +34,7 @@ class HeadraceLM(TemplateLM):
         max_gen_toks: int = 256,
         add_bos_token: bool | None = None,
         enable_thinking: bool | None = None,
-        lora_request: Lora = None,
+        lora_request: LoraChoice = None,
         batch_size: Any = None,
         max_batch_size: Any = None,
         device: Any = None,

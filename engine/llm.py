@@ -11,15 +11,15 @@ import numpy as np
 
 from ..checkpoints.saving import Format
 from ..model.base.errors import RequestError, brief
+from ..model.steering import Steering
 from ..model.weights.params import Params
 from .common.engine_options import EngineOptions
 from .common.outputs import EmbeddingRequestOutput, RequestOutput, RequestOutputKind, Score, Stats
 from .common.porting import LikeVllm
 from .common.progress import Progress, show_logs
 from .common.request_options import PoolingParams, SamplingParams
-from .common.steering import Steering
 from .core import calls, embedding, scoring
-from .core.calls import Lora, LoraArgument
+from .core.calls import LoraArgument, LoraChoice
 from .core.engine import Engine
 from .core.opened import open_model
 from .core.preparer import Extras, Prepared
@@ -170,7 +170,7 @@ class LLM(LikeVllm):
         *,
         use_tqdm: bool = True,
         steering: Steering | None = None,
-        lora_request: Lora = None,
+        lora_request: LoraChoice = None,
     ) -> list[Score]:
         """How likely each continuation is after the context, which they share."""
         return self.score_batch(
@@ -183,7 +183,7 @@ class LLM(LikeVllm):
         *,
         use_tqdm: bool = True,
         steering: Steering | None = None,
-        lora_request: Lora = None,
+        lora_request: LoraChoice = None,
     ) -> list[list[Score]]:
         """`score` for each pair of a context and its continuations, all in the same batches."""
         listed = as_list(pairs)
@@ -206,7 +206,7 @@ class LLM(LikeVllm):
         *,
         hidden_states: Sequence[int] | None = None,
         steering: Steering | None = None,
-        lora_request: Lora = None,
+        lora_request: LoraChoice = None,
     ) -> None:
         """Queues a request, whose outputs `step` returns."""
         adapter = self._opened.adapters.find(lora_request)

@@ -17,7 +17,7 @@ from .layers.linear import matmul
 from .layers.mlp import mlp
 from .layers.norm import add_norm, norm
 from .weights import parallel
-from .weights.params import Attention, DeltaNet, Layer, Params
+from .weights.params import Attention, DeltaNet, Layer, LowRank, Params
 
 _MIXERS: dict[type, Callable[..., tuple[Pool, jax.Array]]] = {Attention: attention, DeltaNet: deltanet}
 
@@ -107,26 +107,50 @@ def _steer(x: jax.Array, layer: int, probe: Probe, slots: jax.Array) -> jax.Arra
     return jnp.where(probe.steered[slots, None], changed.astype(x.dtype), x)
 
 
-def forward(params: Params, tokens: jax.Array, backend: Backend, remat: bool) -> jax.Array:
-    """tokens: [rows], one whole sequence. Returns the final states [rows, hidden]."""
+def forward(
+    params: Params,
+    tokens: jax.Array,
+    backend: Backend,
+    remat: bool,
+    probe: Probe | None = None,
+    adapter_places: jax.Array | None = None,
+) -> tuple[jax.Array, list[jax.Array]]:
+    """tokens: [rows], one whole sequence, which is slot 0. Returns what `step` does, but for the cache."""
     config = params.config
-    contexts = _for_each_layer(config, lambda kind: Context.of_sequence(config, len(tokens), backend, kind))
+
+    def context_of(kind: LayerConfig) -> Context:
+        return Context.of_sequence(config, len(tokens), backend, kind).replace(adapter_places=adapter_places)
+
+    contexts = _for_each_layer(config, context_of)
     x = embed(params, tokens, backend)
     inputs = _layer_inputs(params, tokens, x, backend)
     run_layer = _recomputed_layer if remat else layer
     keys_and_values: dict[int | None, Pool] = {}
+    probed = []
     for index, (weights, context) in enumerate(zip(params.layers, contexts, strict=True)):
         shared = keys_and_values.get(context.layer.kv_layer)
         keys_and_values[index], x = run_layer(weights, x, context, shared, inputs[index])
-    return norm(x, params.norm, contexts[0], params.dtype)
+        if probe and probe.function:
+            x = _steer(x, index, probe, jnp.zeros_like(tokens))
+        if probe and index in probe.layers:
+            probed.append(x)
+    return norm(x, params.norm, contexts[0], params.dtype), probed
 
 
 @jax.named_scope("head")
-def logits(params: Params, hidden: jax.Array, backend: Backend, live: jax.Array | None = None) -> jax.Array:
-    """hidden: [rows, hidden]. Returns float32 [rows, vocab]."""
+def logits(
+    params: Params,
+    hidden: jax.Array,
+    backend: Backend,
+    live: jax.Array | None = None,
+    adapters: tuple[LowRank, jax.Array] | None = None,
+) -> jax.Array:
+    """hidden: [rows, hidden]. `adapters` are the head's, and each row's place. Returns float32 [rows, vocab]."""
     head = params.embedding if params.head is None else params.head
     config = params.config
     scores = matmul(hidden, head, backend, live)
+    if adapters:
+        scores = backend.add_low_rank(scores, hidden, *adapters)
     if config.logit_scale != 1 or config.logit_cap:
         scores = backend.scale_logits(scores, config.logit_scale, config.logit_cap)
     return jax.lax.all_gather(scores, parallel.AXIS, axis=1, tiled=True) if backend.split else scores

@@ -1,6 +1,7 @@
 """The model as pure functions of rectangular arrays, for use under your own `jit`. `headrace.model` exports them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,15 @@ from . import decoder
 from .backends.xla import for_default_device
 from .base.errors import RequestError
 from .cache import NO_SLOT, Batch, Blocks
-from .weights.params import Params
+from .decoder import Probe
+from .steering import Steering, check_steering, layer_indices
+from .weights.adapters import own_table
+from .weights.lora import Lora, by_part
+from .weights.params import LowRank, Params
 
 Ids = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
+States = dict[int, jax.Array]  # the float32 residual stream after each layer that `hidden_states` names
+StepResult = tuple["Cache", jax.Array] | tuple["Cache", jax.Array, States]
 
 _LOGITS_AT_ONCE = 1 << 24  # in `token_logprobs`
 
@@ -25,6 +32,50 @@ class Cache(struct.PyTreeNode):
     pools: paged.PagedCache
     lengths: jax.Array  # int32 [sequences]: the tokens that each has so far
     max_len: int = struct.field(pytree_node=False)
+
+
+class _Run(NamedTuple):
+    """The model with what a call's keywords add to it."""
+
+    params: Params  # with any adapter attached
+    adapted: bool
+    head: LowRank | None
+    probe: Probe | None
+    layers: dict[int, int]  # see `layer_indices`
+
+    @staticmethod
+    def of(
+        params: Params, lora: Lora | None, steering: Steering | None, hidden_states: Sequence[int] | None, slots: int
+    ) -> "_Run":
+        config = params.config
+        head = None
+        if lora is not None:
+            table = own_table(by_part(lora, config), config)
+            params = table.attached_to(params)
+            head = table.head
+        if steering is not None:
+            check_steering(steering, config)
+        layers = layer_indices(hidden_states, config)
+        probe = None
+        if steering or layers:
+            data, function = (steering.data, steering.function) if steering else (None, None)
+            probe = Probe(data, jnp.ones(slots, bool), function, tuple(sorted(set(layers.values()))))
+        return _Run(params, lora is not None, head, probe, layers)
+
+    def places(self, rows: int) -> jax.Array | None:
+        return jnp.zeros(rows, jnp.int32) if self.adapted else None
+
+    def states(self, probed: Sequence[jax.Array]) -> States:
+        by_index = dict(zip(self.probe.layers if self.probe else (), probed, strict=True))
+        return {number: by_index[index] for number, index in self.layers.items()}
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        if self.params.config.headless:
+            raise RequestError("this is an embedding model, whose checkpoint has no output head; it gives no logits")
+        rows = hidden.reshape(-1, hidden.shape[-1]).astype(self.params.dtype)
+        adapters = (self.head, jnp.zeros(len(rows), jnp.int32)) if self.head else None
+        scores = decoder.logits(self.params, rows, for_default_device(), adapters=adapters)
+        return scores.reshape(*hidden.shape[:-1], -1)
 
 
 def make_cache(params: Params, batch_size: int, max_len: int) -> Cache:
@@ -39,11 +90,21 @@ def make_cache(params: Params, batch_size: int, max_len: int) -> Cache:
     return Cache(pools, jnp.zeros(batch_size, jnp.int32), max_len)
 
 
-def prefill(params: Params, cache: Cache, tokens: Ids, lengths: Ids | None = None) -> tuple[Cache, jax.Array]:
+def prefill(
+    params: Params,
+    cache: Cache,
+    tokens: Ids,
+    lengths: Ids | None = None,
+    *,
+    lora: Lora | None = None,
+    steering: Steering | None = None,
+    hidden_states: Sequence[int] | None = None,
+) -> StepResult:
     """Appends the first `lengths`: [sequences] of tokens: [sequences, width] to each sequence. Unset: all of them.
 
     Returns the cache and the final states [sequences, width, hidden], which `logits` takes. A sequence that passes
     `max_len` or has an id outside the vocabulary gets NaN, as nothing can be raised under `jit`.
+    The keywords are `forward`'s.
     """
     tokens = _ids(tokens, "[sequences, width]", 2, len(cache.lengths))
     count, width = tokens.shape
@@ -59,19 +120,31 @@ def prefill(params: Params, cache: Cache, tokens: Ids, lengths: Ids | None = Non
         sources=starts // width,
         copies=jnp.full_like(starts, NO_SLOT),
     )
-    return _step(params, cache, tokens, lengths, blocks)
+    cache, hidden, states = _step(_Run.of(params, lora, steering, hidden_states, count), cache, tokens, lengths, blocks)
+    return (cache, hidden) if hidden_states is None else (cache, hidden, states)
 
 
-def decode(params: Params, cache: Cache, tokens: Ids) -> tuple[Cache, jax.Array]:
+def decode(
+    params: Params,
+    cache: Cache,
+    tokens: Ids,
+    *,
+    lora: Lora | None = None,
+    steering: Steering | None = None,
+    hidden_states: Sequence[int] | None = None,
+) -> StepResult:
     """Appends tokens: [sequences], one to each. Returns the cache and the final states [sequences, hidden]."""
     tokens = _ids(tokens, "[sequences]", 1, len(cache.lengths))
-    cache, hidden = _step(params, cache, tokens[:, None], jnp.ones_like(tokens), None)
-    return cache, hidden[:, 0]
+    run = _Run.of(params, lora, steering, hidden_states, len(tokens))
+    cache, *by_token = _step(run, cache, tokens[:, None], jnp.ones_like(tokens), None)
+    hidden, states = jax.tree.map(lambda array: array[:, 0], by_token)
+    return (cache, hidden) if hidden_states is None else (cache, hidden, states)
 
 
 def _step(
-    params: Params, cache: Cache, tokens: jax.Array, lengths: jax.Array, blocks: Blocks | None
-) -> tuple[Cache, jax.Array]:
+    run: _Run, cache: Cache, tokens: jax.Array, lengths: jax.Array, blocks: Blocks | None
+) -> tuple[Cache, jax.Array, States]:
+    params = run.params
     count, width = tokens.shape
     pools = cache.pools
     owners = jnp.arange(count)[:, None]
@@ -89,29 +162,46 @@ def _step(
         decodes=jnp.int32(count if blocks is None else 0),
         blocks=blocks,
     )
-    pools, hidden, _ = decoder.step(params, pools, batch, for_default_device())
-    hidden = jnp.where(fits[..., None], hidden.reshape(count, width, -1), jnp.nan)
-    return Cache(pools, ends, cache.max_len), hidden
+    places = run.places(tokens.size)
+    pools, *by_row = decoder.step(params, pools, batch, for_default_device(), run.probe, adapter_places=places)
+    hidden, probed = jax.tree.map(lambda x: jnp.where(fits[..., None], x.reshape(count, width, -1), jnp.nan), by_row)
+    return Cache(pools, ends, cache.max_len), hidden, run.states(probed)
 
 
-def logits(params: Params, hidden: jax.Array) -> jax.Array:
-    """hidden: [..., hidden]. Returns float32 [..., vocab]."""
-    if params.config.headless:
-        raise RequestError("this is an embedding model, whose checkpoint has no output head; it gives no logits")
-    rows = hidden.reshape(-1, hidden.shape[-1]).astype(params.dtype)
-    return decoder.logits(params, rows, for_default_device()).reshape(*hidden.shape[:-1], -1)
+def logits(params: Params, hidden: jax.Array, *, lora: Lora | None = None) -> jax.Array:
+    """hidden: [..., hidden]. Returns float32 [..., vocab]. `lora` matters if it adapts the head."""
+    return _Run.of(params, lora, None, None, 1).logits(hidden)
 
 
-def forward(params: Params, tokens: Ids, *, remat: bool = False) -> jax.Array:
+def forward(
+    params: Params,
+    tokens: Ids,
+    *,
+    remat: bool = False,
+    lora: Lora | None = None,
+    steering: Steering | None = None,
+    hidden_states: Sequence[int] | None = None,
+) -> jax.Array | tuple[jax.Array, States]:
     """The float32 logits [..., width, vocab] that follow each of tokens: [..., width], with no cache.
 
     Pad on the right, where it changes nothing before it. An id outside the vocabulary gives its sequence NaN.
     With `remat`, a gradient computes each layer again and doesn't store its insides.
+    With `hidden_states`, it also returns the states [..., width, hidden] of those layers.
     """
-    return logits(params, _final_states(params, _ids(tokens, "[..., width]", None, None), remat))
+    run = _Run.of(params, lora, steering, hidden_states, 1)
+    hidden, states = _final_states(run, _ids(tokens, "[..., width]", None, None), remat)
+    return run.logits(hidden) if hidden_states is None else (run.logits(hidden), states)
 
 
-def token_logprobs(params: Params, tokens: Ids, *, temperature: float | jax.Array = 1.0) -> jax.Array:
+def token_logprobs(
+    params: Params,
+    tokens: Ids,
+    *,
+    temperature: float | jax.Array = 1.0,
+    lora: Lora | None = None,
+    steering: Steering | None = None,
+    hidden_states: Sequence[int] | None = None,
+) -> jax.Array | tuple[jax.Array, States]:
     """The float32 logprobs [..., width - 1] of each of tokens: [..., width] but the first, after those before it.
 
     They are `forward`'s, with its logits divided by `temperature`. Neither they nor their gradient hold the logits of
@@ -122,31 +212,37 @@ def token_logprobs(params: Params, tokens: Ids, *, temperature: float | jax.Arra
         raise RequestError("token_logprobs needs sequences of at least 2 tokens, as nothing predicts the first")
     if isinstance(temperature, int | float) and not temperature > 0:
         raise RequestError(f"temperature must be above 0, not {temperature}")
-    hidden = _final_states(params, tokens, remat=True)[..., :-1, :]
+    run = _Run.of(params, lora, steering, hidden_states, 1)
+    hidden, states = _final_states(run, tokens, remat=True)
+    hidden = hidden[..., :-1, :]
     targets = tokens[..., 1:]
 
     @jax.checkpoint
-    def of_run(run: tuple[jax.Array, jax.Array]) -> jax.Array:
-        states, ids = run
-        scores = logits(params, states) / temperature
+    def of_slice(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+        rows, ids = inputs
+        scores = run.logits(rows) / temperature
         return jnp.take_along_axis(scores, ids[:, None], axis=1)[:, 0] - jax.nn.logsumexp(scores, axis=1)
 
-    runs = -(-targets.size // max(_LOGITS_AT_ONCE // params.config.vocab_size, 256))
-    padding = -targets.size % runs
-    states = jnp.pad(hidden.reshape(targets.size, -1), ((0, padding), (0, 0))).reshape(runs, -1, hidden.shape[-1])
-    ids = jnp.pad(targets.ravel(), (0, padding)).reshape(runs, -1)
-    return jax.lax.map(of_run, (states, ids)).ravel()[: targets.size].reshape(targets.shape)
+    slices = -(-targets.size // max(_LOGITS_AT_ONCE // params.config.vocab_size, 256))
+    padding = -targets.size % slices
+    rows = jnp.pad(hidden.reshape(targets.size, -1), ((0, padding), (0, 0))).reshape(slices, -1, hidden.shape[-1])
+    ids = jnp.pad(targets.ravel(), (0, padding)).reshape(slices, -1)
+    logprobs = jax.lax.map(of_slice, (rows, ids)).ravel()[: targets.size].reshape(targets.shape)
+    return logprobs if hidden_states is None else (logprobs, states)
 
 
-def _final_states(params: Params, tokens: jax.Array, remat: bool) -> jax.Array:
+def _final_states(run: _Run, tokens: jax.Array, remat: bool) -> tuple[jax.Array, States]:
+    params = run.params
     _check_length(params, tokens.shape[-1])
 
-    def one(ids: jax.Array) -> jax.Array:
-        hidden = decoder.forward(params, ids, for_default_device(), remat)
-        return jnp.where(((ids >= 0) & (ids < params.config.vocab_size)).all(), hidden, jnp.nan)
+    def one(ids: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        results = decoder.forward(params, ids, for_default_device(), remat, run.probe, run.places(len(ids)))
+        known = ((ids >= 0) & (ids < params.config.vocab_size)).all()
+        return jax.tree.map(lambda x: jnp.where(known, x, jnp.nan), results)
 
-    hidden = jax.vmap(one)(tokens.reshape(-1, tokens.shape[-1]))
-    return hidden.reshape(*tokens.shape, -1)
+    results = jax.vmap(one)(tokens.reshape(-1, tokens.shape[-1]))
+    hidden, probed = jax.tree.map(lambda x: x.reshape(*tokens.shape, -1), results)
+    return hidden, run.states(probed)
 
 
 def _ids(values: Ids, layout: str, axes: int | None, sequences: int | None) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import os
 import sys
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from absl import flags as absl_flags
 
@@ -17,6 +19,8 @@ from ..engine.common.checked import suggest
 from ..engine.common.extras import require
 from ..engine.common.request_options import ChatOptions
 from . import flags
+
+log = logging.getLogger("headrace")
 
 
 def define(values: flags.Values) -> None:
@@ -35,6 +39,7 @@ def define(values: flags.Values) -> None:
     absl_flags.DEFINE_string("use_cache", None, "A path for lm-eval's cache, from which a run resumes.", **into)
     absl_flags.DEFINE_enum("output_format", "text", ["text", "json"], "What goes to stdout.", **into)
     absl_flags.DEFINE_string("output", None, "A file for the JSON, with every sample.", **into)
+    absl_flags.DEFINE_bool("log_samples", None, "Write each task's samples as JSONL too, beside --output.", **into)
     flags.define_engine(values, adapters=True)
 
 
@@ -64,7 +69,7 @@ def run(values: flags.Values) -> int:
             limit=limit,
             gen_kwargs=gen_kwargs,
             metadata=metadata,
-            log_samples=bool(values.output),
+            log_samples=bool(values.output) and values.log_samples is not False,
             **{name: values[name].value for name in names},
         )
     results["seconds"] = time.time() - start
@@ -72,6 +77,10 @@ def run(values: flags.Values) -> int:
     print(summary if values.output_format == "json" else make_table(results), flush=True)
     if values.output:
         Path(values.output).write_text(json.dumps(results, indent=1, default=handle_non_serializable))
+    for task, samples in results["samples"].items() if values.log_samples else ():
+        path = Path(values.output).with_suffix(f".samples_{quote(task, safe='')}.jsonl")
+        path.write_text("".join(json.dumps(sample, default=handle_non_serializable) + "\n" for sample in samples))
+        log.info("The samples of %s are in %s", task, path)
     return 0
 
 
@@ -124,4 +133,6 @@ def _check(values: flags.Values) -> None:
         raise OptionError("--enable_thinking is a setting of the chat template; add --apply_chat_template")
     if values.limit is not None and not 0 < values.limit < math.inf:
         raise OptionError(f"--limit={values.limit} must be a number of documents, or a share above 0")
+    if values.log_samples and not values.output:
+        raise OptionError("--log_samples writes its files beside the results; add --output=results.json")
     flags.check_writable(values.output)

@@ -36,7 +36,7 @@ ORDERS = {
     "model": [
         ["base"],
         ["config"],
-        ["cache", "weights"],
+        ["cache", "weights", "steering"],
         ["backend"],
         ["kernels"],
         ["layers"],

@@ -13,8 +13,8 @@ from ...model.config import ModelConfig
 from ...model.weights import coded, matrices
 from ...model.weights.coded import Coded, Coding
 from ...model.weights.formats import exact_in_bfloat16
+from ...model.weights.names import is_unused
 from ...model.weights.specs import EMBEDDING, LAYER_EMBEDDING, Spec, describe_draft_head, specs
-from ..names import is_unused
 from ..stores import Entry
 from . import blocks
 from .architectures import ROPE_TENSORS, architecture_of

@@ -127,6 +127,12 @@ class EngineOptions(Options):
         le=MAX_LORA_RANK,
         description="Unset: 16, or the highest among lora_modules if that is more.",
     )
+    max_expert_lora_rank: Int | None = Field(
+        default=None,
+        ge=0,
+        le=MAX_LORA_RANK,
+        description="On a mixture's routed experts. Unset: what lora_modules need, or max_lora_rank if that fits.",
+    )
     max_cpu_loras: Int | None = Field(
         default=None, ge=1, description="Adapters that the host keeps once it has read them. Unset: twice max_loras."
     )

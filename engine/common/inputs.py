@@ -1,10 +1,14 @@
 """vLLM's small classes for what goes into a call."""
 
 import os
+import uuid
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, make_dataclass
 from typing import Any, NotRequired, TypedDict
 
+from ...checkpoints.adapters import on_host
 from ...model.base.errors import RequestError, brief
+from ...model.weights.lora import Lora
 from . import vllm_arguments
 from .engine_options import EngineOptions
 
@@ -26,21 +30,28 @@ class TokensPrompt(TypedDict):
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter is known by its files, so the name and the id are only labels, and saving over it replaces it."""
+    """An adapter is known by its values, so the name and the id are only labels, and saving over it replaces it."""
 
     lora_name: str
     lora_int_id: int
-    lora_path: str | os.PathLike[str] = ""  # a folder that PEFT saved, or a Hub name
+    lora_path: str | os.PathLike[str] | Lora = ""  # a folder that PEFT saved, a Hub name, or the adapter itself
     _: KW_ONLY
-    lora_local_path: str | os.PathLike[str] | None = None  # its older name
+    lora: Lora | None = field(default=None, repr=False, compare=False)  # an adapter is copied to here
+    lora_local_path: str | os.PathLike[str] | None = None  # the path's older name
     base_model_name: str | None = None
     load_inplace: bool = False
+    identity: object = field(default=None, init=False, repr=False)  # of that copy
 
     def __post_init__(self) -> None:
-        path = self.lora_path or self.lora_local_path
-        if not path or not isinstance(path, str | os.PathLike):
-            raise RequestError(f"a LoRARequest takes a name, an id and the adapter's folder, not {brief(path)}")
-        object.__setattr__(self, "lora_path", path if isinstance(path, str) else os.path.abspath(path))
+        given = [each for each in (self.lora_path or self.lora_local_path, self.lora) if each]
+        if len(given) != 1 or not isinstance(given[0], str | os.PathLike | Mapping):
+            raise RequestError(f"a LoRARequest takes a name, an id, and an adapter or its folder; not {brief(given)}")
+        (source,) = given
+        if isinstance(source, Mapping):
+            object.__setattr__(self, "lora", on_host(source))
+            object.__setattr__(self, "identity", uuid.uuid4())
+            source = ""
+        object.__setattr__(self, "lora_path", source if isinstance(source, str) else os.path.abspath(source))
 
 
 def _engine_fields() -> list[Any]:

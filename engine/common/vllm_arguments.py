@@ -138,7 +138,7 @@ ENGINE = Table(
     accepted(
         "They only allow what a request may ask for, and such a request is refused",
         """enable_prompt_adapter max_prompt_adapters max_prompt_adapter_token enable_lora_bias lora_extra_vocab_size
-        enable_lora_embedding_modules max_expert_lora_rank enable_mixed_moe_lora_format enable_moe_shared_loras
+        enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras
         max_lora_cls_labels logits_processor_pattern enable_trace_replay""",
     ),
     refused(

@@ -6,18 +6,18 @@ from typing import TypeAlias, TypeVar, cast
 
 from ...checkpoints.adapters import Adapter
 from ...model.base.errors import RequestError
+from ...model.steering import Steering
 from ..common import vllm_arguments
 from ..common.checked import refuse_all, unknown
 from ..common.inputs import LoRARequest
 from ..common.request_options import PoolingParams, SamplingParams
-from ..common.steering import Steering
 from . import embedding
 from .engine import Engine
 from .preparer import Extras, Prepared
 from .prompts import Prompt, as_list
 
-Lora: TypeAlias = LoRARequest | str | None  # text is a name among `lora_modules`
-LoraArgument: TypeAlias = Lora | Sequence[Lora]
+LoraChoice: TypeAlias = LoRARequest | str | None  # text is a name among `lora_modules`
+LoraArgument: TypeAlias = LoraChoice | Sequence[LoraChoice]
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
 Keywords: TypeAlias = Mapping[str, object]
 Item = TypeVar("Item")
@@ -74,7 +74,7 @@ def _for_each(
     for_images = {name: changes.pop(name) for name in _FOR_IMAGES if name in changes}
     engine.loop.check_available()
     listed = as_list(prompts)
-    loras: Sequence[Lora] = _one_each(lora, listed, "LoRA requests")  # type: ignore[arg-type]
+    loras: Sequence[LoraChoice] = _one_each(lora, listed, "LoRA requests")  # type: ignore[arg-type]
     each = zip(listed, _one_each(params, listed, kind), loras, strict=True)
     adapters: dict[int, Adapter | None] = {}
     prepared = []

@@ -75,7 +75,7 @@ class Engine:
         self.max_len = setup.layout.max_len
         self.tower = TowerWeights(setup, opened.name, lambda: opened.vision, exact=options.dtype == "float32")
         images = ImageReader(opened, pixels, self.tower.check)
-        self.preparer = Preparer(opened, self.max_len, self.config.headless, images)
+        self.preparer = Preparer(opened, self.max_len, self.config.headless, images, setup.layout.adapter_ranks)
         self.loop = Loop(opened, self.runner, self.tower)
         self._fingerprints: dict[tuple[Path, ...], str] = {}
         self.tensors = setup.model.tensors  # the files that it was loaded from

@@ -15,10 +15,10 @@ import jax
 import numpy as np
 
 from ...model.decoder import Probe
+from ...model.steering import Steering
 from ...sched import Plan, Row, Scheduler
 from ..common.interrupts import interruptible, uninterrupted
 from ..common.outputs import Stats
-from ..common.steering import Steering
 from ..device import catalog
 from ..device.forks import refuse_in_forked_child
 from ..device.hardware import out_of_memory_explained

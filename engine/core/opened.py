@@ -131,7 +131,7 @@ def open_model(model: str | os.PathLike[str], options: EngineOptions, *, legacy:
     else:
         checkpoint = open_checkpoint(name, options.revision, hub, options.hf_overrides, not options.tokenizer)
     checkpoint = legacy_checkpoint(checkpoint) if legacy else checkpoint
-    adapters = AdapterShelf(options, checkpoint.config, hub)
+    adapters = AdapterShelf(options, checkpoint, hub)
     options = _settled(name, options, checkpoint, adapters)
     if not legacy:
         _refuse_other_weights(name, options, checkpoint)
@@ -167,7 +167,9 @@ def _settled(name: str, options: EngineOptions, checkpoint: Checkpoint, adapters
                 "leave it unset, or set it to 'int4' to round the weights"
             )
         options = options.clone(quantization=None)
-    return options.clone(enable_lora=True, max_lora_rank=adapters.most_rank) if adapters.enabled else options
+    if not adapters.enabled:
+        return options
+    return options.clone(enable_lora=True, max_lora_rank=adapters.most_rank, max_expert_lora_rank=adapters.expert_rank)
 
 
 def _refuse_other_weights(name: str, options: EngineOptions, checkpoint: Checkpoint) -> None:

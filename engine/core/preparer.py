@@ -1,6 +1,5 @@
 """Checks a request and turns it into token ids. It needs no weights and no device."""
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -10,8 +9,9 @@ from typing import Any, NamedTuple
 from ...checkpoints.adapters import Adapter
 from ...checkpoints.pooling import Pooling
 from ...model.base.errors import ContextLengthError, OptionError, RequestError, brief
+from ...model.steering import Steering, check_steering, layer_indices, prefix_salt
+from ...model.weights.adapters import Ranks
 from ..common.request_options import SamplingParams
-from ..common.steering import Steering, check_steering, prefix_salt
 from ..images.placing import PromptImages
 from ..text.bad_words import BadWords
 from ..text.grammar import Grammar
@@ -19,7 +19,7 @@ from ..text.guide import Phase, first_phase
 from ..text.tokenizer import THINK_TAGS
 from .image_reader import ImageReader
 from .opened import OpenedModel
-from .prompts import BESIDE_ANY, Prompt, PromptReader, Truncation, given, token_ids
+from .prompts import BESIDE_ANY, Prompt, PromptReader, Truncation, given
 
 
 class Extras(NamedTuple):
@@ -60,9 +60,15 @@ class Preparer:
     """It takes no lock, so it never waits for a step."""
 
     def __init__(
-        self, opened: OpenedModel, max_len: int, headless: bool = False, images: ImageReader | None = None
+        self,
+        opened: OpenedModel,
+        max_len: int,
+        headless: bool = False,
+        images: ImageReader | None = None,
+        adapter_ranks: Ranks | None = None,
     ) -> None:
-        """Only the weights show that a model is `headless`."""
+        """Only the weights show that a model is `headless`, and only the memory plan has the `adapter_ranks`."""
+        self._adapter_ranks = adapter_ranks
         self.opened = opened
         self.max_len = max_len
         self.headless = headless
@@ -99,9 +105,14 @@ class Preparer:
             raise RequestError(f"a prompt with images can't be truncated, and this one has {len(tokens)} tokens")
         if images and extras.adapter and extras.adapter.adapts_tower:
             raise RequestError("this adapter changes the vision tower too, which is not implemented; merge it first")
+        if extras.adapter and self._adapter_ranks and extras.adapter.ranks.experts > self._adapter_ranks.experts:
+            raise RequestError(
+                f"this adapter has the rank {extras.adapter.ranks.experts} on the routed experts, above "
+                f"max_expert_lora_rank={self._adapter_ranks.experts}; raise that"
+            )
         if not tokens:
             raise RequestError("the prompt is empty")
-        layers = self._layers(extras.hidden_states)
+        layers = layer_indices(extras.hidden_states, self.opened.checkpoint.config)
         if params.max_tokens == 0 and params.prompt_logprobs is None and not (layers or extras.pooling):
             raise RequestError("max_tokens=0 would give nothing; raise it, or ask for prompt_logprobs")
         if extras.steering is not None:
@@ -215,14 +226,6 @@ class Preparer:
             return max(len(tokens) - len(self.opened.tokenizer.encode(header, False)), 0)
         except RequestError:
             return len(tokens)
-
-    def _layers(self, wanted: Sequence[int] | None) -> dict[int, int]:
-        count = len(self.opened.checkpoint.config.mixers)
-        with contextlib.suppress(RequestError):
-            layers = [] if wanted is None else token_ids(wanted)
-            if all(-count <= layer < count for layer in layers):
-                return {layer: layer % count for layer in layers}
-        raise RequestError(f"hidden_states is a list of layers from {-count} to {count - 1}, not {brief(wanted)}")
 
     def check_ids(self, name: str, ids: list[int]) -> None:
         for token in (min(ids), max(ids)) if ids else ():

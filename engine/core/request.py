@@ -201,7 +201,8 @@ class Completion(sched.Sequence):
         # The batch's row for the position before a token predicts it.
         shift = offset - row.start - 1
         bits = int(np.float32(temperature).view(np.int32))
-        return [Scored(position + shift, self.tokens[position], bits) for position in self.readings.scored(row)]
+        positions = self.readings.scored(row)
+        return [Scored(position + shift, self.tokens[position], bits, row.slot) for position in positions]
 
     def banned(self, row: sched.Row) -> np.ndarray | None:
         """The mask for a row that is about to run, if the row's token is one that the guide masks."""

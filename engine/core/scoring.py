@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 from ...checkpoints.adapters import Adapter
 from ...model.base.errors import HeadraceError, RequestError, brief
+from ...model.steering import Steering
 from ..common.outputs import RequestOutput, Score
 from ..common.request_options import SamplingParams
-from ..common.steering import Steering
 from .preparer import Extras, Prepared, Preparer
 from .prompts import Prompt, as_list, token_ids
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from ...model.backend import Backend
 from ...model.cache import PagedCache, make_cache
 from ...model.config import ModelConfig
-from ...model.weights.adapters import Adapters, make_adapters
+from ...model.weights.adapters import Adapters, Ranks, make_adapters
 from ...model.weights.params import size_in_bytes
 from ...sched import Buckets, Limits
 from ..common.progress import human
@@ -33,7 +33,7 @@ class Layout:
     max_len: int
     mesh: Mesh = field(default_factory=Mesh)
     most_logprobs: int = MAX_LOGPROBS
-    adapter_rank: int = 0
+    adapter_ranks: Ranks = Ranks()  # noqa: RUF009
     most_drafts: Mapping[int, int] = field(default_factory=dict)  # for each bucket of rows
     shifts_positions: bool = False  # see `State.shifts`
 
@@ -84,7 +84,7 @@ class Layout:
 
     def new_adapters(self, places: int) -> Adapters:
         params = self.models.params
-        return make_adapters(params.config, params.dtype, places, self.adapter_rank, self.limits.all_slots)
+        return make_adapters(params.config, params.dtype, places, self.adapter_ranks, self.limits.all_slots)
 
     def _new_pools(
         self, pages: int, slots: int, window_pages: int

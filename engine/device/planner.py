@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from ...model.backend import Backend
 from ...model.base.errors import CheckpointError, NotEnoughMemoryError, OptionError
 from ...model.config import ModelConfig
+from ...model.weights.adapters import Ranks
 from ...model.weights.building import abstract_params
 from ...model.weights.formats import WeightFormat
 from ...sched import Limits
@@ -101,9 +102,9 @@ class Planner:
         )
         asked = config.vocab_size if options.max_logprobs == -1 else min(options.max_logprobs, config.vocab_size)
         models = Models(abstract_params(config, form, mesh.tp_size, backend.lay_out), backend, draft, drafter)
-        rank = options.max_lora_rank or USUAL_LORA_RANK
+        ranks = Ranks(options.max_lora_rank or USUAL_LORA_RANK, options.max_expert_lora_rank or 0)
         # What the options ask for, with no pages yet. It gives the bytes of a page and of a slot.
-        self._wanted = Layout(models, limits, 0, mesh, max(asked, MAX_LOGPROBS), rank, self._most_drafts(limits))
+        self._wanted = Layout(models, limits, 0, mesh, max(asked, MAX_LOGPROBS), ranks, self._most_drafts(limits))
         self._tower_bytes = 0
         if tower:
             self._wanted = replace(self._wanted, shifts_positions=bool(tower.config.position_axes))
@@ -266,6 +267,8 @@ class Planner:
             fixes.append("a lower max_logprobs")
         if self._wanted.limits.adapters:
             fixes.append("a lower max_loras or max_lora_rank")
+        if self._wanted.limits.adapters and self._wanted.adapter_ranks.experts:
+            fixes.append("a lower max_expert_lora_rank")
         if needed <= self._memory.free:
             fixes.append("a higher gpu_memory_utilization")
         raise NotEnoughMemoryError(

@@ -64,8 +64,8 @@ def plan(
     if model.tensors and not (model.tensors.has_tower or (checkpoint.source and checkpoint.source.projectors)):
         tower = None
 
-    def planner_for(speculative: SpeculativeConfig | None) -> tuple[Planner, DraftLoadable | None]:
-        own = options.model_copy(update={"speculative_config": speculative})
+    def planner_for(speculative: SpeculativeConfig | None, **changes: object) -> tuple[Planner, DraftLoadable | None]:
+        own = options.model_copy(update={"speculative_config": speculative, **changes})
         drafter, draft = choose_drafter(model, draft_checkpoint, own, mesh, memory, sample)
         shapes = draft.shapes() if draft else None
         return Planner(model.config, model.form, model.backend, own, memory, mesh, drafter, shapes, tower), draft
@@ -74,6 +74,13 @@ def plan(
         tower = None
         if planner_for(options.speculative_config)[0].fits():
             log.warning("Images will be refused, as the vision tower does not fit in memory beside the cache")
+
+    if options.enable_lora and model.config.experts and options.max_expert_lora_rank is None:
+        roomy, _ = planner_for(options.speculative_config, max_expert_lora_rank=options.max_lora_rank)
+        if roomy.holds_as_much_as(lambda: planner_for(options.speculative_config)[0]):
+            options = options.model_copy(update={"max_expert_lora_rank": options.max_lora_rank})
+        else:
+            log.warning("Adapters of the routed experts will be refused for want of memory; see max_expert_lora_rank")
 
     # The first method that costs no context and no sequence, or else the last resort.
     speculative = options.speculative_config

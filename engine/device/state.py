@@ -15,7 +15,7 @@ from ...model.cache import NO_SLOT, Batch, PagedCache, Pool, Rotary, read, write
 from ...model.config import ModelConfig
 from ...model.decoder import Probe
 from ...model.layers.inputs import embed
-from ...model.weights.adapters import NO_ADAPTER, Adapters
+from ...model.weights.adapters import Adapters
 from ...model.weights.params import DraftHead, Params
 from .mesh import SAME, SPLIT
 from .sampler import SamplerState
@@ -72,8 +72,8 @@ class State(struct.PyTreeNode):
         params = models.params
         places = None
         if self.adapters:
-            params = params.replace(layers=self.adapters.attached_to(params.layers))
-            places = jnp.where(batch.slots == NO_SLOT, NO_ADAPTER, self.adapters.places[batch.slots])
+            params = self.adapters.table.attached_to(params)
+            places = self.adapters.places_of(batch.slots)
         x = None
         if images:
             x = jnp.where(images.replaced[:, None], images.rows, embed(params, batch.tokens, models.backend))
@@ -83,6 +83,13 @@ class State(struct.PyTreeNode):
             params, self.cache, batch, models.backend, probe, x=x, adapter_places=places
         )
         return self.replace(cache=cache).with_tokens(batch.slots, batch.positions, batch.tokens), hidden, probed
+
+    def logits(self, models: Models, hidden: jax.Array, slots: jax.Array, live: jax.Array | None) -> jax.Array:
+        """Runs the head, with any adapter of each row's slot."""
+        adapters = None
+        if self.adapters and self.adapters.table.head:
+            adapters = self.adapters.table.head, self.adapters.places_of(slots)
+        return decoder.logits(models.params, hidden, models.backend, live, adapters)
 
     def with_tokens(self, slots: jax.Array, positions: jax.Array, tokens: jax.Array) -> "State":
         if self.tokens is None:
@@ -96,11 +103,11 @@ class State(struct.PyTreeNode):
 
     def without_layers(self) -> "State":
         """What is left is a few small arrays, which cost the host less to pass."""
-        adapters = self.adapters and self.adapters.replace(table=())
+        adapters = self.adapters and self.adapters.with_layers(())
         return self.replace(cache=self.cache.replace(layers=()), tokens=None, drafter=None, adapters=adapters)
 
     def with_layers_of(self, whole: "State") -> "State":
-        adapters = self.adapters and whole.adapters and self.adapters.replace(table=whole.adapters.table)
+        adapters = self.adapters and whole.adapters and self.adapters.with_layers(whole.adapters.table.layers)
         cache = self.cache.replace(layers=whole.cache.layers)
         return self.replace(cache=cache, tokens=whole.tokens, drafter=whole.drafter, adapters=adapters)
 

@@ -22,10 +22,11 @@ from ..config import AttentionConfig, DeltaNetConfig, ExpertsConfig, LayerConfig
 from ..kernels.native import isa
 from ..layers.linear import matmul
 from ..weights import coded, int4
-from ..weights.adapters import NO_ADAPTER
+from ..weights.adapters import NO_ADAPTER, own_table
 from ..weights.building import build_for_devices
 from ..weights.coded import Coding
 from ..weights.formats import WeightFormat
+from ..weights.lora import LoraFactors
 from ..weights.params import LowRank
 from ..weights.specs import Spec
 from ..weights.tower import Affine, LayerNorm
@@ -111,7 +112,7 @@ def _rows(backend: Backend, x: jax.Array) -> list[jax.Array]:
 
 
 def _step(backend: Backend) -> list[jax.Array]:
-    """Decoding rows and prompts through each kind of layer and the head, and then two steps that check drafts."""
+    """Decoding rows and prompts through each kind of layer and the head, adapted, and two steps that check drafts."""
 
     def weights(spec: Spec) -> np.ndarray:
         return (normal(*spec.shape) / 8).astype(jnp.bfloat16).astype(np.float32)
@@ -122,9 +123,14 @@ def _step(backend: Backend) -> list[jax.Array]:
     batch = batch.replace(tokens=np.arange(len(batch.tokens), dtype=np.int32))
 
     runs, _ = example_runs()
+    lora = {
+        f"layers.1.mlp.experts.{name}.weight": LoraFactors(normal(2, 4, 64) / 8, normal(2, outputs, 4) / 8)
+        for name, outputs in (("gate_up_proj", 128), ("down_proj", 64))
+    }
 
     def step(params: Any, cache: PagedCache, batch: Batch) -> tuple[PagedCache, jax.Array]:
-        cache, hidden, _ = decoder.step(params, cache, batch, backend)
+        places = jnp.asarray(batch.slots) % 2 - 1
+        cache, hidden, _ = decoder.step(params, cache, batch, backend, adapter_places=places)
         return cache, decoder.logits(params, hidden[np.flatnonzero(batch.slots >= 0)], backend)
 
     def new_cache(records: int) -> PagedCache:
@@ -135,7 +141,8 @@ def _step(backend: Backend) -> list[jax.Array]:
     @jax.jit
     def run(params: Any) -> list[jax.Array]:
         _, checked = jax.lax.scan(lambda cache, _: step(params, cache, runs), new_cache(records=3), length=2)
-        return [step(params, new_cache(records=0), batch)[1], checked]
+        adapted = own_table(lora, _HYBRID).attached_to(params)
+        return [step(adapted, new_cache(records=0), batch)[1], checked]
 
     return run(params)
 

@@ -1,6 +1,6 @@
 """The shape of a decoder. Every family is one of these: see `families.py`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Mixer = Literal["attention", "deltanet"]
@@ -117,6 +117,9 @@ class ModelConfig:
     dual_chunk_from: int | None = None  # the length beyond which dual chunk attention, not implemented, would differ
     short_context: int | None = None  # the default context, as a longer one has LongRoPE's long factors throughout
     headless: bool = False  # an embedding model with no head of its own. It is run as if tied, and gives no logits
+    # These only name an adapter's modules, so two configs that differ in them are still equal.
+    family: str = field(default="", compare=False, repr=False)
+    multimodal: bool = field(default=False, compare=False, repr=False)
 
     @property
     def longest_sequence(self) -> int:

@@ -1,5 +1,6 @@
 """Maps a Hugging Face `config.json` to a `ModelConfig`, and refuses by name whatever the decoder doesn't implement."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -202,9 +203,11 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     if not text.get("dual_chunk_attention_config"):
         text["dual_chunk_attention_config"] = None
     try:
-        return family.build(ConfigKeys.read(family.defaults | with_kept_rope_numbers(text)))
+        config = family.build(ConfigKeys.read(family.defaults | with_kept_rope_numbers(text)))
     except pydantic.ValidationError as error:
         raise CheckpointError(explain(error)) from None
+    multimodal = isinstance(raw.get("text_config"), dict)
+    return dataclasses.replace(config, family=name.removesuffix("_text"), multimodal=multimodal)
 
 
 def _refuse_unimplemented(

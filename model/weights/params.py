@@ -16,7 +16,10 @@ Tree = TypeVar("Tree")
 
 
 class LowRank(struct.PyTreeNode):
-    """What LoRA adapters add to one `Linear`, whose matrix is a stack of *parts*. Each adapter has a *place*."""
+    """What LoRA adapters add to one `Linear`, whose matrix is a stack of *parts*. Each adapter has a *place*.
+
+    Routed experts have a place for each adapter and expert: adapter * experts + expert.
+    """
 
     a: jax.Array  # [places, parts, rank, in]
     b: jax.Array  # [places, rank, out], with each adapter's scale in it

@@ -1,18 +1,16 @@
 """Times decoding with random LoRA adapters on every projection, in turns with an engine that has no room for any."""
 
-import json
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
 
-from ...checkpoints.adapters import ADAPTER_WEIGHTS
-from ...checkpoints.files import ADAPTER_CONFIG
+from ...checkpoints import save_lora
 from ...engine import LLM, OptionError
 from ...engine.llm import engine_of
 from ...model.config import ModelConfig
-from ...model.weights.adapters import adaptable
+from ...model.weights.lora import LoraFactors, adaptable
+from ...model.weights.names import module_name
 from .. import flags
 from . import work
 from .report import Figure
@@ -28,15 +26,12 @@ def define(values: flags.Values) -> None:
 
 def _write_adapter(folder: Path, config: ModelConfig, rank: int, seed: int) -> Path:
     rng = np.random.default_rng(seed)
-    tensors = {}
+    lora = {}
     for spec in adaptable(config):
-        for name, (outputs, inputs) in spec.tensors:
-            module = name.removesuffix(".weight")
-            tensors[f"{module}.lora_A.weight"] = rng.standard_normal((rank, inputs), np.float32) / inputs**0.5
-            tensors[f"{module}.lora_B.weight"] = rng.standard_normal((outputs, rank), np.float32) / 100
-    folder.mkdir()
-    save_file(tensors, folder / ADAPTER_WEIGHTS)
-    (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+        for name, (outputs, inputs) in spec.tensors if spec.kind != "head" and not spec.experts else ():
+            a = rng.standard_normal((rank, inputs), np.float32) / inputs**0.5
+            lora[module_name(name, config)] = LoraFactors(a, rng.standard_normal((outputs, rank), np.float32) / 100)
+    save_lora(lora, folder)
     return folder
 
 

@@ -298,6 +298,14 @@ def test_a_step_with_adapters(compile_step):
     assert compiled.memory_analysis().temp_size_in_bytes < 50e6
 
 
+def test_other_models_a_step_with_adapters_of_experts(compile_step):
+    layout = layout_of(slice(3, 4), INT4, WITH_INT8, model=MIXTURE, enable_lora=True, max_expert_lora_rank=16)
+    compiled, launched = compile_step(layout, Decode(4))
+    assert waits_for_the_host(compiled, launched) == 0
+    assert compiled.memory_analysis().alias_size_in_bytes >= size_in_bytes(layout.state_shapes)
+    assert compiled.memory_analysis().temp_size_in_bytes < 50e6  # so no table is copied
+
+
 def test_other_models_a_step_with_heads_that_the_kernel_lacks(compile_step):
     layout = layout_of(slice(4), INT4, WITH_INT8, model=GEMMA)
     compiled, _ = compile_step(layout, Decode(4))

@@ -100,10 +100,12 @@ def test_lm_evals_own_flags(checkpoint, tmp_path, capsys):
     )
     command = ["eval", f"--model={checkpoint('qwen3_5')}", "--tasks=code", f"--include_path={tmp_path}"]
     command += [f"--{name}={value}" for name, value in tiny.OPTIONS.items()]
-    command += ["--limit=0.1", "--metadata=sizes=[10,20]", f"--output={tmp_path / 'out.json'}"]
+    command += ["--limit=0.1", "--metadata=sizes=[10,20]", "--log_samples", f"--output={tmp_path / 'out.json'}"]
     assert main(command) == 2
     assert "add --confirm_run_unsafe_code" in capsys.readouterr().err
     for settings in ("temperature=0,max_gen_toks=2", '{"temperature": 0, "max_gen_toks": 2}'):
         assert main([*command, "--confirm_run_unsafe_code", f"--gen_kwargs={settings}"]) == 0
         results = json.loads((tmp_path / "out.json").read_text())
         assert (len(results["samples"]["code"]), results["config"]["gen_kwargs"]["max_gen_toks"]) == (3, 2)
+        logged = (tmp_path / "out.samples_code.jsonl").read_text().splitlines()
+        assert list(map(json.loads, logged)) == results["samples"]["code"]

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import parity
 import peft
@@ -10,17 +11,21 @@ import pytest
 import tiny
 import torch
 import transformers
-from headrace.checkpoints import load_params, save_params, saving
+from headrace.checkpoints import load_params, save_lora, save_params, saving
 from headrace.engine import LLM, CheckpointError, LoRARequest, PoolingParams
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.core.opened import open_model
 from headrace.engine.text.interface import TokenizerInterface
+from headrace.model import forward, init_lora, token_logprobs
 from headrace.model.weights.int4 import Rounded
 from headrace.model.weights.matrices import to_dense
 from headrace.scripts.main import main
 from oracle import Oracle
+from safetensors.numpy import load_file
 
 (TOKENS,) = tiny.prompts(30)
+SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ROUTED = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def opened(folder, kind=transformers.AutoModelForCausalLM):
@@ -125,9 +130,10 @@ def test_a_multimodal_model_keeps_its_tower(checkpoint, tmp_path, family):
             },
         ),
         ("phi3", {"target_modules": "all-linear", "alpha_pattern": {"layers.1.self_attn.qkv_proj": 30}}),
-        (tiny.SMOLLM2, {"r": 16}),
+        ("qwen3_moe", {"target_modules": [*SEVEN, "lm_head"], "r": 16}),
+        (tiny.SMOLLM2, {"r": 16, "target_modules": ["q_proj", "v_proj", "lm_head"]}),
     ],
-    ids=["qwen3_5", "phi3", "SmolLM2"],
+    ids=["qwen3_5", "phi3", "qwen3_moe", "SmolLM2"],
 )
 def test_an_adapter_that_peft_has_trained(checkpoint, tmp_path, family, settings):
     folder = family if family == tiny.SMOLLM2 else checkpoint(family)
@@ -138,6 +144,61 @@ def test_an_adapter_that_peft_has_trained(checkpoint, tmp_path, family, settings
     tuned, plain = llm.generate([TOKENS[:9]] * 2, parity.params(3), lora_request=[LoRARequest("a", 1, tmp_path), None])
     assert parity.worst_gap(tuned, logprobs_of(model)) < parity.TOLERANCE
     assert parity.worst_gap(plain, base) < parity.TOLERANCE < 0.1 < parity.worst_gap(tuned, base)
+
+
+def factors_of(model, value=lambda parameter: parameter):
+    """By their names in a saved file."""
+    named = ((name, parameter) for name, parameter in model.named_parameters() if ".lora_" in name)
+    return {name.replace(".default", ""): value(parameter).detach().numpy() for name, parameter in named}
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen3_moe", {"target_modules": [*SEVEN, "lm_head"]}),
+        ("mixtral", {"target_modules": "all-linear"}),
+        ("qwen3_5_moe", {"target_modules": "all-linear", "target_parameters": ROUTED}),
+        ("granitemoe", {"target_modules": ["k_proj"], "target_parameters": [ROUTED[0], "router.weight"]}),
+        ("gemma4_moe", {"target_modules": "all-linear", "target_parameters": ROUTED[1:]}),
+        ("phi3", {"target_modules": "all-linear"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_our_adapter_has_pefts_modules_logprobs_and_gradients(checkpoint, tmp_path, family, targets):
+    params, rng = load_params(checkpoint(family)), np.random.default_rng(0)
+    lora = init_lora(params, jax.random.key(0), rank=3, alpha=5, **targets)
+    lora = {name: each.replace(b=rng.normal(size=each.b.shape).astype("f") / 10) for name, each in lora.items()}
+    save_lora(lora, tmp_path / "lora")
+    ours = load_file(tmp_path / "lora" / "adapter_model.safetensors")
+    theirs = peft.get_peft_model(opened(checkpoint(family)), peft.LoraConfig(r=3, lora_alpha=5, **targets))
+    assert jax.tree.map(np.shape, ours) == jax.tree.map(np.shape, factors_of(theirs))
+
+    def total(lora):
+        logprobs = token_logprobs(params, np.array(TOKENS), lora=lora)
+        return logprobs.sum(), logprobs
+
+    gradient, logprobs = jax.jit(jax.grad(total, has_aux=True))(lora)
+    model = peft.PeftModel.from_pretrained(opened(checkpoint(family)), tmp_path / "lora", is_trainable=True)
+    expected = model(torch.tensor([TOKENS]), use_cache=False).logits[0].log_softmax(-1)[range(29), TOKENS[1:]]
+    np.testing.assert_allclose(logprobs, expected.detach(), atol=1e-3)
+    expected.sum().backward()
+    save_lora(gradient, tmp_path / "gradient")
+    ours = load_file(tmp_path / "gradient" / "adapter_model.safetensors")
+    theirs = factors_of(model, lambda parameter: parameter.grad)
+    assert ours.keys() == theirs.keys()
+    for name, values in theirs.items():
+        assert np.linalg.norm(ours[name] - values) < 1e-3 * np.linalg.norm(values), name
+
+
+@pytest.mark.parametrize("kind", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
+def test_an_adapter_of_a_multimodal_checkpoint_opens_on_either_class(sighted, tmp_path, kind):
+    folder = sighted("qwen3_5")
+    params = load_params(folder)
+    lora = jax.tree.map(lambda array: array + 0.05, init_lora(params, jax.random.key(0), target_modules=["up_proj"]))
+    save_lora(lora, tmp_path)
+    model = peft.PeftModel.from_pretrained(getattr(transformers, kind).from_pretrained(folder), tmp_path)
+    expected = jax.nn.log_softmax(jax.jit(forward)(params, np.array(TOKENS), lora=lora))
+    np.testing.assert_allclose(logprobs_of(model)(TOKENS), expected, atol=1e-3)
 
 
 def test_embeddings_of_a_model_that_transformers_saved_with_no_head(checkpoint, tmp_path):

@@ -30,7 +30,7 @@ class Adapt(Program[AdaptInputs, None]):
         shares = []
         for device, rank in mesh.places:
             share = table_of(
-                adapter.factors, config, layout.models.params.dtype, layout.adapter_rank, mesh.tp_size, rank
+                adapter.factors, config, layout.models.params.dtype, layout.adapter_ranks, mesh.tp_size, rank
             )
             shares.append(jax.device_put(share, device))
         return AdaptInputs(sent(np.int32(place)), mesh.join(shares))
@@ -40,7 +40,7 @@ class Adapt(Program[AdaptInputs, None]):
 
     def run(self, models: Models, state: State, inputs: AdaptInputs) -> tuple[State, None]:
         def put(held: jax.Array, new: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_slice_in_dim(held, new, inputs.place, 0)
+            return jax.lax.dynamic_update_slice_in_dim(held, new, inputs.place * len(new), 0)
 
         assert state.adapters is not None
         table = jax.tree.map(put, state.adapters.table, inputs.adapter)

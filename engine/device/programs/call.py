@@ -19,6 +19,7 @@ class Scored(NamedTuple, Generic[Field]):
     row: Field  # of the batch: that of the token before it
     token: Field
     temperature: Field  # the bits of a float32
+    slot: Field
 
 
 class Guess(NamedTuple):

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ....model import decoder
 from ....model.cache import NO_SLOT, Batch, live_rows
 from ....model.decoder import Probe
 from ....sched import Row
@@ -94,7 +93,7 @@ class Decode(Program[DecodeInputs, Decoded]):
             state, hidden, probed = state.step(models, batch, inputs.probe)
             if models.drafter:
                 state = models.drafter.follow(models, state, Stepped(batch, hidden, running != NO_SLOT, batch.tokens))
-            logits = decoder.logits(models.params, hidden, backend, live_rows(running))
+            logits = state.logits(models, hidden, running, live_rows(running))
             after, sampled = sampler.sample(state.sampler, logits, running, positions + 1, inputs.banned, backend)
             results = jax.tree.map(lambda old, new: old.at[step].set(new), results, (sampled, probed))
             return state.replace(sampler=after), results

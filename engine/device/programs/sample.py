@@ -6,7 +6,6 @@ from typing import Generic, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ....model import decoder
 from ....model.cache import live_rows, read
 from .. import sampler
 from ..layout import Layout
@@ -50,7 +49,7 @@ class Sample(Program[SampleInputs, SampledTokens]):
 
         def group(before: SamplerState, indices: jax.Array, packed: jax.Array) -> Group:
             fields = SampleFields(*packed)
-            logits = decoder.logits(models.params, inputs.hidden[fields.row], backend, live_rows(fields.slot))
+            logits = state.logits(models, inputs.hidden[fields.row], fields.slot, live_rows(fields.slot))
             positions = jnp.where(fields.position == 0, before.position[fields.slot] + 1, fields.position)
             banned = read(inputs.banned, indices, jnp.uint8)
             return sampler.sample(before, logits, fields.slot, positions, banned, backend)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ....model import decoder
 from ....model.cache import live_rows
 from .. import sampler
 from ..layout import Layout
@@ -38,7 +37,7 @@ class ScorePrompt(Program[ScoreInputs, SampledTokens]):
 
         def group(unchanged: SamplerState, _: jax.Array, packed: jax.Array) -> Group:
             fields = Scored(*packed)
-            logits = decoder.logits(models.params, inputs.hidden[fields.row], backend, live_rows(fields.row))
+            logits = state.logits(models, inputs.hidden[fields.row], fields.slot, live_rows(fields.row))
             scaled = logits / lax.bitcast_convert_type(fields.temperature, jnp.float32)[:, None]
             found = sampler.logprobs(scaled, fields.token, backend, unchanged.most_logprobs)
             return unchanged, found.replace(token=jnp.where(backend.all_finite(logits), fields.token, NOT_FINITE))

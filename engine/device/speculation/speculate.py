@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ....model import decoder
 from ....model.backend import Backend
 from ....model.cache import NO_SLOT, Batch, live_rows, write
 from .. import sampler
@@ -79,7 +78,7 @@ class Speculate(Program[SpeculateInputs, Checked]):
         batch = batch_of_runs(state, slots, positions, 1 + drafts, self.drafts + 1)
         runs = batch.decoding(self.size)
         state, hidden, _ = state.step(models, batch)
-        logits = decoder.logits(models.params, hidden, models.backend, batch.decodes)
+        logits = state.logits(models, hidden, batch.slots, batch.decodes)
         after, sampled = _sample_in_order(state.sampler, logits, batch, inputs.banned, models.backend)
 
         kept = after.position[slots] - positions

@@ -13,8 +13,9 @@ import numpy as np
 
 from ...backend import Context
 from ...config import Activation, ExpertsConfig
+from ...weights.adapters import NO_ADAPTER
 from ...weights.params import Experts
-from . import ffi, maths, products
+from . import ffi, lora, maths, products
 from .arithmetic import Arithmetic
 from .buffers import Buffer, Lanes
 from .code import Kernel
@@ -61,11 +62,19 @@ def mixture(
         constants: dict[str, Any] = products.constants_of(weight, arithmetic) | {"gate": gate, "width": width}
         return ffi.call(grouped_product, cpu, inputs, outputs, **constants)[0]
 
-    if config.width % PANEL:
-        gated = products.gated(multiply(x, sources, p.gate_up.weight, None), activation, cpu)
+    if p.gate_up.low_rank and p.down.low_rank:
+        inputs = [context.adapter_places, sources, groups, counts]
+        (adapters,) = ffi.call(place_pairs, cpu, inputs, [ffi.ints(pairs)], experts=config.count)
+        both = multiply(x, sources, p.gate_up.weight, None)
+        both = lora.add_low_rank(both, x.at[sources].get(mode="clip"), p.gate_up.low_rank, adapters, cpu)
+        gated = products.gated(both, activation, cpu)
+        results = lora.add_low_rank(multiply(gated, None, p.down.weight, None), gated, p.down.low_rank, adapters, cpu)
     else:
-        gated = multiply(x, sources, p.gate_up.weight, activation)
-    results = multiply(gated, None, p.down.weight, None)
+        if config.width % PANEL:
+            gated = products.gated(multiply(x, sources, p.gate_up.weight, None), activation, cpu)
+        else:
+            gated = multiply(x, sources, p.gate_up.weight, activation)
+        results = multiply(gated, None, p.down.weight, None)
     return ffi.call(add_shares, cpu, [results, slots, shares, places], [x], hidden=hidden)[0]
 
 
@@ -164,6 +173,21 @@ def _sort(
         places[row, rank] = next_places[expert]
         sources[next_places[expert]] = row
         next_places[expert] += 1
+
+
+def place_pairs(
+    k: Kernel, by_row: Buffer, sources: Buffer, groups: Buffer, counts: Buffer, by_pair: Buffer, *, experts: int
+) -> None:
+    """From each row's place in the table of adapters, each sorted pair's."""
+    for _ in k.parallel(1):
+        for pair in k.range(by_pair.shape[0]):
+            by_pair[pair] = NO_ADAPTER
+        for index in k.range(counts[_GROUPS]):
+            group = groups.at(index)
+            for pair in k.range(group[_FIRST], group[_FIRST] + group[_COUNT]):
+                place = by_row[sources[pair]]
+                with k.when(place >= 0):
+                    by_pair[pair] = place * experts + group[_EXPERT]
 
 
 def grouped_product(

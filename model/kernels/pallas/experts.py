@@ -18,8 +18,9 @@ from ...backend import Context
 from ...config import Activation
 from ...weights.int4 import TILE_IN, TILE_OUT, Int4Weight
 from ...weights.matrices import as_stored_takes
-from ...weights.params import Experts
-from ..xla.linear import activate
+from ...weights.params import Experts, Linear
+from ..xla import linear
+from ..xla.experts import add_low_rank
 from . import Card, mosaic, streams
 from .mosaic import SWIZZLED, TILE, Copies
 from .streams import HALF, Exchange, Stream
@@ -36,8 +37,24 @@ def grouped(p: Experts, x: jax.Array, experts: jax.Array, context: Context, card
     """See `xla.experts.Grouped`. The results of tiles that are not in use hold anything."""
     config = context.layer.experts
     assert config is not None
+    if p.gate_up.low_rank is not None:
+        both = _adapted(x, p.gate_up, experts, config.count, context.adapter_places, card)
+        gated = linear.gate(both, context.layer.activation).astype(x.dtype)
+        return _adapted(gated, p.down, experts, config.count, context.adapter_places, card)
     gated = _product(x.reshape(-1, x.shape[2]), p.gate_up.weight, experts, config.count, context.layer.activation, card)
     return _product(gated, p.down.weight, experts, config.count, None, card).reshape(x.shape)
+
+
+def _adapted(
+    x: jax.Array, layer: Linear, experts: jax.Array, count: int, places: jax.Array | None, card: Card
+) -> jax.Array:
+    """x: [tiles, height, in]. Returns float32 [tiles, height, out]."""
+
+    def of_tile(y: jax.Array, x: jax.Array, expert: jax.Array, places: jax.Array | None) -> jax.Array:
+        return add_low_rank(y.astype(jnp.float32), x, layer, expert, places, count)
+
+    y = _product(x.reshape(-1, x.shape[2]), layer.weight, experts, count, None, card)
+    return jax.vmap(of_tile)(y.reshape(*x.shape[:2], -1), x, experts, places)
 
 
 def _product(
@@ -66,7 +83,7 @@ def _product(
 
         def store(total: Callable[[int, int], jax.Array]) -> None:
             result = total(0, columns)
-            mosaic.store(target, activate(result, gate) * total(HALF, HALF) if gate else result)
+            mosaic.store(target, linear.activate(result, gate) * total(HALF, HALF) if gate else result)
 
         @pl.when(expert < count)
         def _() -> None:

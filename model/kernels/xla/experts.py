@@ -4,8 +4,8 @@ A *pair* is a row and an expert that it chose. A step sorts the pairs by expert 
 one expert, and multiplies only the tiles that are in use. `lax.ragged_dot` would read every expert.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from ...backend import Context
 from ...cache import NO_SLOT, write
 from ...config import ExpertsConfig
 from ...weights import matrices
-from ...weights.params import Experts
+from ...weights.matrices import Packed, Plain, Weight
+from ...weights.params import Experts, Linear
 from . import linear
 
 _MOST_ROWS = 64  # of a tile
@@ -28,6 +29,7 @@ class Tiles(NamedTuple):
 
 
 # Takes the experts, their inputs [most tiles, height, hidden] and `Tiles.experts`. Returns results of that shape.
+# The context's `adapter_places` are [most tiles, height].
 Grouped = Callable[[Experts, jax.Array, jax.Array, Context], jax.Array]
 
 
@@ -43,6 +45,8 @@ def mixture(
         return _of_sequence(p, x, chosen, shares, context)
     live = context.batch.slots != NO_SLOT
     tiles = _sort(chosen, live, config, tile_height(len(x), config, fewest_rows))
+    if context.adapter_places is not None:
+        context = context.replace(adapter_places=context.adapter_places[tiles.rows])
     results = (grouped or _in_a_loop)(p, x[tiles.rows], tiles.experts, context).reshape(-1, x.shape[1])
     weighted = results.at[tiles.places].get(mode="clip").astype(jnp.float32) * shares[..., None]
     return jnp.where(live[:, None], weighted.sum(1), 0)
@@ -84,24 +88,44 @@ def _sort(chosen: jax.Array, live: jax.Array, config: ExpertsConfig, height: int
     return Tiles(experts, sources.reshape(most, height), places)
 
 
-def _expert(gate_up: Any, down: Any, x: jax.Array, context: Context) -> jax.Array:
-    """Returns float32."""
-    gpu = context.backend.gpu
-    gated = linear.gate(linear.partial_sums(x, gate_up, jnp.float32, gpu)[0], context.layer.activation)
-    return linear.partial_sums(gated.astype(x.dtype), down, jnp.float32, gpu)[0]
+def add_low_rank(
+    y: jax.Array, x: jax.Array, layer: Linear, expert: jax.Array, places: jax.Array | None, count: int
+) -> jax.Array:
+    """y: float32 [rows, out], the product of x with one expert's matrix. Adds that of each row's adapter."""
+    if layer.low_rank is None or places is None:
+        return y
+    own = jax.tree.map(lambda array: array.reshape(-1, count, *array.shape[1:])[:, expert], layer.low_rank)
+    return linear.add_low_rank(y, x, own, places)
+
+
+def _expert(
+    p: Experts, expert: jax.Array, weights: Sequence[Plain], x: jax.Array, places: jax.Array | None, context: Context
+) -> jax.Array:
+    """`weights` are its own two matrices. Returns float32."""
+    config = context.layer.experts
+    assert config is not None
+
+    def project(x: jax.Array, layer: Linear, weight: Plain) -> jax.Array:
+        y = linear.partial_sums(x, weight, jnp.float32, context.backend.gpu)[0]
+        return add_low_rank(y, x, layer, expert, places, config.count)
+
+    gated = linear.gate(project(x, p.gate_up, weights[0]), context.layer.activation)
+    return project(gated.astype(x.dtype), p.down, weights[1])
+
+
+def _rows_of(layer: Linear, expert: jax.Array, count: int) -> Plain:
+    outputs = layer.weight.shape[0] // count
+    return matrices.rows_of(cast(Plain, layer.weight), expert * outputs, outputs)
 
 
 def _in_a_loop(p: Experts, x: jax.Array, experts: jax.Array, context: Context) -> jax.Array:
     config = context.layer.experts
     assert config is not None
 
-    def own(weight: Any, expert: jax.Array) -> Any:
-        outputs = weight.shape[0] // config.count
-        return matrices.rows_of(weight, expert * outputs, outputs)
-
     def tile(i: jax.Array, results: jax.Array) -> jax.Array:
-        result = _expert(own(p.gate_up.weight, experts[i]), own(p.down.weight, experts[i]), x[i], context)
-        return results.at[i].set(result)
+        weights = [_rows_of(layer, experts[i], config.count) for layer in (p.gate_up, p.down)]
+        places = None if context.adapter_places is None else context.adapter_places[i]
+        return results.at[i].set(_expert(p, experts[i], weights, x[i], places, context))
 
     return lax.fori_loop(0, (experts < config.count).sum(), tile, jnp.zeros(x.shape, jnp.float32))
 
@@ -110,16 +134,24 @@ def _of_sequence(p: Experts, x: jax.Array, chosen: jax.Array, shares: jax.Array,
     """With a gradient. Every expert takes every row, as the number of turns must be known."""
     config = context.layer.experts
     assert config is not None
+    layers = p.gate_up, p.down
 
-    def by_expert(weight: Any) -> jax.Array:
-        dense = matrices.dequantize(weight)
-        return dense.reshape(config.count, -1, dense.shape[1])
+    def by_expert(weight: Weight) -> jax.Array | None:
+        """The scan cuts up a dense matrix, so that each turn has only its own part of the gradient."""
+        return (
+            None if isinstance(weight, Packed) else cast(jax.Array, weight).reshape(config.count, -1, weight.shape[1])
+        )
 
     @jax.checkpoint
-    def weighted(expert: jax.Array, gate_up: jax.Array, down: jax.Array) -> jax.Array:
+    def weighted(expert: jax.Array, dense: list[jax.Array | None]) -> jax.Array:
         own = chosen == expert
         share = jnp.where(own, shares, 0).sum(1, keepdims=True)
-        return jnp.where(own.any(1, keepdims=True), _expert(gate_up, down, x, context), 0) * share
+        weights = [
+            _rows_of(layer, expert, config.count) if cut is None else cut
+            for layer, cut in zip(layers, dense, strict=True)
+        ]
+        result = _expert(p, expert, weights, x, context.adapter_places, context)
+        return jnp.where(own.any(1, keepdims=True), result, 0) * share
 
-    each = jnp.arange(config.count), by_expert(p.gate_up.weight), by_expert(p.down.weight)
+    each = jnp.arange(config.count), [by_expert(layer.weight) for layer in layers]
     return lax.scan(lambda total, one: (total + weighted(*one), None), jnp.zeros(x.shape, jnp.float32), each)[0]

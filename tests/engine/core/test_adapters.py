@@ -1,13 +1,17 @@
 """LoRA adapters against the oracle on merged weights."""
 
 import json
+import shutil
 
+import jax
 import lora
 import numpy as np
 import parity
 import pytest
 import tiny
+from headrace.checkpoints import load_lora, load_params
 from headrace.engine import CheckpointError, LoRARequest, RequestError, SamplingParams, check_batch, run_batch
+from headrace.model import init_lora
 from headrace.scripts.main import main
 from oracle import Oracle, round_to_int4
 from safetensors.numpy import load_file, save_file
@@ -31,7 +35,7 @@ def request(folder, name="any"):
 
 def check_a_mixed_batch(llm, base, tmp_path, changes=None):
     """Three adapters and none, in two places. `changes` are what the engine has done to the base weights."""
-    settings = [{}, {"only": "self_attn"}, {"r": 16, "lora_alpha": 32}]
+    settings = [{"whole": True}, {"only": "self_attn"}, {"r": 16, "lora_alpha": 32, "whole": True}]
     merged = [lora.write(tmp_path / str(i), base, seed=i, **own) for i, own in enumerate(settings)]
     requests = [request(tmp_path / str(i)) for i in range(3)] + [None]
     order = [0, 3, 1, 0, 2, 1]
@@ -60,7 +64,8 @@ def test_a_row_gets_its_own_adapter_and_the_same_bits_as_alone(engine, base, tmp
         ("qwen3_5_moe", {"kernels": "xla"}),
         ("phi3", {"max_model_len": 192}),
         ("gemma4", {}),
-        ("qwen3_5", {"tensor_parallel_size": 2}),
+        ("mixtral", {}),
+        ("qwen3_5_moe", {"tensor_parallel_size": 2}),
         (
             "llama",
             {
@@ -102,8 +107,48 @@ def test_a_prefix_never_outlives_its_adapter_and_replacing_one_compiles_nothing(
         assert run(request(tmp_path), lora.write(tmp_path, base, seed)) == compiles
 
 
+def test_a_tree_is_copied_and_served_with_no_compile(engine, base, tmp_path):
+    oracle = Oracle(base, lora.write(tmp_path, base, whole=True))
+    tree = load_lora(tmp_path, load_params(base))
+    parity.check(engine, Oracle(base), [[1, 2, 3]], parity.params(2))
+    compiles = engine.stats().compiles
+    served = LoRARequest("any", 1, tree)
+    for leaf in jax.tree.leaves(tree):
+        leaf.delete()  # as an update that donates it would
+    shutil.rmtree(tmp_path)
+    (result,) = engine.generate([1, 2, 3], parity.params(2), lora_request=served)
+    assert parity.worst_gap(result, oracle) < parity.TOLERANCE
+    assert engine.stats().compiles == compiles
+    with pytest.raises(CheckpointError, match="diverged"):
+        LoRARequest("any", 1, jax.tree.map(lambda array: array * np.nan, served.lora))
+    with pytest.raises(CheckpointError, match="rank 17, above max_lora_rank=16"):
+        engine.generate("a", lora_request=LoRARequest("any", 1, init_lora(engine.params, jax.random.key(0), rank=17)))
+
+
+def test_the_digest_that_stored_jobs_hold_is_unchanged(engine, base, tmp_path):
+    lora.write(tmp_path, base, use_rslora=True)
+    assert engine._opened.adapters.find(request(tmp_path)).digest.hex()[:32] == "43adce89c919085ff46b2371c0e8d9ff"
+
+
+def test_the_experts_have_room_only_if_it_may_be_used(checkpoint, tmp_path):
+    base = checkpoint("mixtral")
+    lora.write(tmp_path / "plain", base)
+    lora.write(tmp_path / "routed", base, whole=True)
+
+    def ranks(**options):
+        return tiny.engine(base, **options)._engine.layout.adapter_ranks
+
+    assert ranks(enable_lora=True) == (16, 16)
+    assert ranks(lora_modules={"a": tmp_path / "routed"}) == (16, 3)
+    llm = tiny.engine(base, lora_modules={"a": tmp_path / "plain"})
+    with pytest.raises(RequestError, match="rank 3 on the routed experts, above max_expert_lora_rank=0"):
+        llm.generate("a", lora_request=request(tmp_path / "routed"))
+    with pytest.raises(CheckpointError, match="max_expert_lora_rank=2"):
+        ranks(lora_modules={"a": tmp_path / "routed"}, max_expert_lora_rank=2)
+
+
 def test_scoring_a_swap_and_a_sleep_keep_the_adapter(engine, base, tmp_path):
-    oracle = Oracle(base, lora.write(tmp_path, base))
+    oracle = Oracle(base, lora.write(tmp_path, base, whole=True))
     engine.add_request("a", [1, 2, 3], parity.params(30), lora_request=request(tmp_path))
     engine.step()
     engine.update_weights(tiny.load(base))
@@ -147,10 +192,9 @@ def test_names_and_scales(engine, base, tmp_path, saved):
         ({"arrow_config": {"top_k": 2}}, "arrow_config"),
         ({"bias": "all"}, "bias"),
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
         ({"r": 17}, "rank 17, above max_lora_rank=16"),
-        ({"ranks": {"q_proj": 2}}, r"q_proj.lora_A.* imply floats of \[3, 64\]"),
+        ({"ranks": {"q_proj": 2}}, "q_proj.lora_A.* implies floats of rank 3"),
         ({"alpha_pattern": {"(a+)+b": 1}}, "too intricate"),
         ({"alpha_pattern": {"(": 1}}, "no regular expression"),
         ({"only": "nothing"}, "adapts nothing"),
@@ -166,7 +210,9 @@ def test_what_is_more_than_lora_is_refused_by_name(engine, base, tmp_path, confi
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("lm_head.lora_A.weight", np.ones((3, 64)), "adapts 'lm_head'"),
+        ("lm_head.base_layer.weight", np.ones((320, 64)), "a head that differs"),
+        ("lm_head.base_layer.weight", np.ones((321, 64)), "a head that differs"),
+        ("model.layers.0.mlp.up_proj.lora_A.weight", np.ones((3, 65)), r"as a matrix of \[\d+, 65\]"),
         ("model.embed_tokens.lora_embedding_A", np.ones((3, 320)), "lora_embedding_A"),
         ("model.layers.9.mlp.up_proj.lora_A.weight", np.ones((3, 64)), "layers.9"),
         ("model.layers.0.mlp.up_proj.lora_A.weight", np.full((3, 64), np.nan), "NaN"),

@@ -24,7 +24,7 @@ OPTIONS = [
 def test_each_request_has_the_bits_that_it_has_alone(checkpoint, tmp_path):
     folder, rng = checkpoint("qwen3_5"), np.random.default_rng(0)
     for index in range(3):
-        lora.write(tmp_path / str(index), folder, seed=index)
+        lora.write(tmp_path / str(index), folder, seed=index, whole=index == 1)
     adapters = [*(LoRARequest("any", 1, tmp_path / str(index)) for index in range(3)), None]
     (prefix,) = tiny.prompts(40)
     prompts = [prefix + rng.integers(7, 10, rng.integers(1, 30)).tolist() for _ in range(10)]

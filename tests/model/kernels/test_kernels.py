@@ -397,7 +397,7 @@ def test_a_window(backend, prompts, window, shares_kv):
         np.testing.assert_array_equal(after.astype(float), pool.astype(float))
 
 
-def check_experts(backend, rows, hidden, width, group, activation="silu", normalised=True):
+def check_experts(backend, rows, hidden, width, group, activation="silu", normalised=True, adapted=False):
     """Padding is NaN, and so is the expert that no live row chooses."""
     count, e = 5, ExpertsConfig(5, 2, width, normalised)
     slots, scales = np.where(np.arange(rows) % 8 < 3, 0, NO_SLOT).astype(np.int32), normal(count) + 2
@@ -412,26 +412,47 @@ def check_experts(backend, rows, hidden, width, group, activation="silu", normal
             weight = weight.replace(scales=weight.scales.at[:, 3 * outputs : 4 * outputs].set(np.nan))
         else:
             weight = jnp.asarray(dense, jnp.bfloat16).at[3 * outputs : 4 * outputs].set(np.nan)
-        return Linear(laid_out(weight, backend)), dense.reshape(count, outputs, inputs)
+        layer, by_place = (
+            Linear(laid_out(weight, backend)),
+            np.tile(dense.reshape(count, outputs, inputs), (3, 1, 1, 1)),
+        )
+        if adapted:
+            a, b = (
+                normal(2 * count, 4, size).astype(jnp.bfloat16) / np.array(8, jnp.bfloat16)
+                for size in (inputs, outputs)
+            )
+            layer = layer.replace(low_rank=LowRank(a[:, None], b, np.full((2 * count, 1), 4, np.int32), (outputs,)))
+            by_place[:2] += np.einsum("pro,pri->poi", b.astype(float), a.astype(float)).reshape(2, count, outputs, -1)
+        return layer, by_place
 
     (gate_up, dense_gate_up), (down, dense_down) = matrix(2 * width, hidden), matrix(hidden, width)
     config = with_layer(REFERENCE.deltanet, experts=e, activation=activation)
     context = Context.of_batch(config, Batch(slots, slots, slots, slots, slots[0]), slots, backend, 64)
+    places = np.arange(rows, dtype=np.int32) % 3 - 1
+    context = context.replace(adapter_places=places if adapted else None)
     got = jax.jit(backend.experts)(Experts(None, gate_up, down, scales), scores, x, context)
     expected = np.zeros((rows, hidden))
     for row in np.flatnonzero(slots == 0):
         chosen, mass = np.argsort(-scores[row])[:2], np.exp(scores[row].astype(float))
         for expert in chosen:
-            gate, up = np.split(dense_gate_up[expert] @ x[row].astype(float), 2)
+            gate, up = np.split(dense_gate_up[places[row], expert] @ x[row].astype(float), 2)
             share = scales[expert] * mass[expert] / mass[chosen if normalised else ...].sum()
-            expected[row] += share * dense_down[expert] @ ({"silu": silu, "gelu": gelu}[activation](gate) * up)
+            expected[row] += (
+                share * dense_down[places[row], expert] @ ({"silu": silu, "gelu": gelu}[activation](gate) * up)
+            )
     assert relative_error(got, expected) < (1e-5 if backend.activation_dtype(x.dtype) == jnp.float32 else 2 * BFLOAT16)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    [(8, 576, 64, 64), (8, 192, 64, None, "gelu", False), (110, 64, 64, None), (20, 64, 64, 32, "gelu")],
+    [
+        (8, 576, 64, 64),
+        (8, 192, 64, None, "gelu", False),
+        (110, 64, 64, None),
+        (20, 64, 64, 32, "gelu"),
+        (12, 64, 64, 32, "silu", True, True),
+    ],
     ids=str,
 )
 def test_experts(backend, case):

@@ -2,8 +2,8 @@
 
 import re
 
-from ..model.config import ModelConfig
-from ..model.weights.formats import PREFIX
+from ..config import ModelConfig
+from .formats import PREFIX
 
 _RENAMED = [
     (re.compile(pattern), name)
@@ -36,6 +36,10 @@ _STORED = {
     ),
     "gemma4": ((r"\.mlp\.experts\.", ".experts."), (r"\.mlp\.gate\.", ".router.proj.")),
 }
+_IN_MEMORY = {
+    "granitemoe": ((r"\.mlp\.gate\.", ".block_sparse_moe.router."), (r"\.mlp\.", ".block_sparse_moe.")),
+    "gemma4": _STORED["gemma4"],
+}
 _TOWER = re.compile(r"(visual|vision_model|connector)\.")
 # The towers for images and sound, and the draft head. They are no part of the language model, and a save keeps them.
 _SPARE = re.compile(r"(mtp|(vision|audio)_tower|multi_modal_projector|vision_embedder|embed_(vision|audio))\.")
@@ -58,8 +62,21 @@ def stored_name(name: str, family: str, multimodal: bool) -> str:
         return name if is_spare(name) else f"language_model.{'' if name.startswith('lm_head.') else 'model.'}{name}"
     if name.startswith(("lm_head.", "mtp.")):
         return name
-    scope = "text_model" if family in ("idefics3", "smolvlm") else "language_model"
-    return f"model.{scope}.{name}" if multimodal and not is_spare(name) else f"model.{name}"
+    return f"model.{_scope(family)}.{name}" if multimodal and not is_spare(name) else f"model.{name}"
+
+
+def module_name(name: str, config: ModelConfig) -> str:
+    """A matrix's module, as transformers has it in memory."""
+    for pattern, replacement in _IN_MEMORY.get(config.family, ()):
+        name = re.sub(pattern, replacement, name)
+    name = name.removesuffix(".weight")
+    if name == "lm_head":
+        return name
+    return f"model.{_scope(config.family)}.{name}" if config.multimodal else f"model.{name}"
+
+
+def _scope(family: str) -> str:
+    return "text_model" if family in ("idefics3", "smolvlm") else "language_model"
 
 
 def is_spare(name: str) -> bool:
