@@ -12,8 +12,9 @@ from ..model.base.errors import (
 )
 from ..model.steering import Steering
 from .async_llm import AsyncLLM
-from .batch.job import BatchSummary, check_batch, run_batch
+from .batch.library import check_batch, run_batch
 from .batch.predictor import BatchPredictor
+from .batch.summary import BatchSummary
 from .common.inputs import EngineArgs, LoRARequest, TextPrompt, TokensPrompt
 from .common.outputs import (
     CompletionOutput,

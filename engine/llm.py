@@ -21,6 +21,7 @@ from .common.request_options import PoolingParams, SamplingParams
 from .core import calls, embedding, scoring
 from .core.calls import LoraArgument, LoraChoice
 from .core.engine import Engine
+from .core.forecast import Forecast
 from .core.opened import open_model
 from .core.preparer import Extras, Prepared
 from .core.prompts import Prompt, as_list
@@ -289,15 +290,17 @@ class LLM(LikeVllm):
     def _run(self, prepared: list[Prepared], title: str, use_tqdm: bool) -> list[RequestOutput]:
         engine = self._engine
         results: dict[int, RequestOutput] = {}
-        with engine.inbox() as inbox, Progress(title, len(prepared), "request", show=use_tqdm) as progress:
+        progress = Progress(title, len(prepared), "request", show=use_tqdm, own_estimate=False)
+        with engine.inbox() as inbox, progress:
             for index, request in enumerate(prepared):
                 inbox.submit(index, str(index), request)
-            speed = engine.speedometer()
+            forecast = Forecast(engine.loop)
             while inbox:
                 finished = inbox.wait()
                 results.update(finished)
-                rate = speed()
-                progress.update(len(finished), f"{rate:,.0f} tokens/s" if rate else "")
+                for _, output in finished:
+                    forecast.note(output)
+                progress.update(len(finished), forecast.speed(), forecast.seconds_left())
         return [results[index] for index in range(len(prepared))]
 
     def _stream(self, prepared: list[Prepared]) -> Iterator[RequestOutput]:

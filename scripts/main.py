@@ -15,6 +15,7 @@ COMMANDS = {
     "generate": "Continue a text.",
     "chat": "Answer a message, or hold a conversation.",
     "batch": "Turn a file of prompts into a file of results.",
+    "embed": "Turn a file of texts into a file of embeddings.",
     "serve": "Serve OpenAI's API over HTTP.",
     "eval": "Run tasks of lm-evaluation-harness.",
     "quantize": "Make an int4 checkpoint, and report what it loses.",

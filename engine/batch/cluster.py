@@ -3,31 +3,32 @@
 import contextlib
 import itertools
 import logging
+import math
 import os
 import pickle
-import pkgutil
-import signal
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 from ...checkpoints.stores import stamp
 from ...model.base.errors import BatchError, HeadraceError, OptionError
 from ..common.engine_options import EngineOptions
 from ..common.extras import require
 from ..common.progress import Progress
-from ..common.request_options import SamplingParams
+from ..common.request_options import PoolingParams, SamplingParams
 from ..core.engine import Engine
 from ..core.opened import OpenedModel, open_model
-from ..device import hardware
+from ..device import cores, hardware
+from .connection import connected
 from .feed import Feed
 from .identity import model_identity, weights_of
 from .job import Job
-from .lines import Interpreter, Line
+from .lines import Finished, Interpreter, Line
 from .options import BatchOptions, ClusterOptions
 from .predictor import Replica
 from .store import Output
+from .tasks.select import select_task
+from .unread import UnreadLines
 
 log = logging.getLogger("headrace")
 
@@ -36,7 +37,6 @@ _LINES_A_TASK = 32
 _ROUND_LINES = 1_000_000
 _ROUND_BYTES = 1 << 30
 _RETRIES = 5  # of a task whose worker died
-_API_SERVER = "ray._private.node.Node.start_api_server"  # no option turns it off, so setup.cfg bounds Ray's version
 
 
 class _Recipe(NamedTuple):
@@ -52,6 +52,22 @@ class _Recipe(NamedTuple):
     input_format: str | None
     legacy: bool = False
     input_folder: str | None = None
+    pooling: PoolingParams | None = None  # of a job of embeddings
+    neighbours: int = 1  # replicas that share a machine's cores, this one among them
+
+
+class _Placement(NamedTuple):
+    arguments: dict[str, object]  # for `map_batches`
+    neighbours: int
+    slots: int  # in all the replicas
+
+
+class _Answer(NamedTuple):
+    """To one task."""
+
+    facts: dict[str, str]  # of the engine that made it
+    busy_seconds: float  # of that engine so far
+    done: list[Finished]
 
 
 class Generate:
@@ -62,6 +78,7 @@ class Generate:
         self._refusal = None
         with contextlib.suppress(OSError):
             os.chdir(recipe.folder)
+        cores.share_among(recipe.neighbours)
         try:
             opened = open_model(recipe.model, EngineOptions(**recipe.engine), legacy=recipe.legacy)
             engine = Engine(opened)
@@ -69,15 +86,21 @@ class Generate:
                 raise BatchError(
                     f"its copy of {recipe.model} differs from the driver's; give every node the same files"
                 )
-            settings = SamplingParams(**recipe.defaults), BatchOptions(**recipe.options)
-            self._replica = Replica(engine, Interpreter(opened, *settings, recipe.seed, recipe.input_folder))
+            options = BatchOptions(**recipe.options)
+            task = select_task(opened, options, recipe.pooling)
+            defaults = SamplingParams(**recipe.defaults)
+            interpreter = Interpreter(opened, task, defaults, options, recipe.seed, recipe.input_folder)
+            self._replica = Replica(engine, interpreter)
         except Exception as error:  # raised here, Ray would start the worker again and again
             self._refusal = str(error) if isinstance(error, HeadraceError) else repr(error)
 
     def __call__(self, batch: Any) -> Any:
         (lines,) = batch["pickle"].to_pylist()
+        if self._refusal:
+            return _block(self._refusal)
         try:
-            return _block(self._refusal or (self._replica.facts, self._replica.run(pickle.loads(lines), self._format)))
+            done = self._replica.run(pickle.loads(lines), self._format)
+            return _block(_Answer(self._replica.facts, self._replica.busy_seconds(), done))
         except HeadraceError as error:
             return _block(str(error))
 
@@ -93,7 +116,7 @@ class RayJob(Job):
         self,
         opened: OpenedModel,
         input: str,
-        params: SamplingParams | None,
+        params: SamplingParams | PoolingParams | None,
         options: BatchOptions,
         cluster: ClusterOptions,
     ) -> None:
@@ -104,30 +127,42 @@ class RayJob(Job):
     def _work(self, lines: Iterator[Line], store: Output, engine: Engine | None) -> None:
         start = time.perf_counter()
         summary = self.summary
-        begun = False
+        began = None  # when the first replica did, as if it had needed no compiling
+        answered = 0
+        total = self._total()
+        unread = UnreadLines(total and total - summary.resumed)
         with (
             connected(self._cluster.ray_address or "local") as ray,
-            Progress("Generating", self._total(), "request", done=summary.resumed) as progress,
             contextlib.closing(Feed(lines, in_background=False)) as feed,
         ):
-            recipe = self._recipe(store)
             placement = self._placement(ray)
+            recipe = self._recipe(store, placement)
             try:
-                while blocks := list(_round(feed)):
-                    for facts, done in self._results(ray, blocks, recipe, placement):
-                        self._check_facts(store, facts)
-                        if not begun:  # only now is the job sure to go ahead
-                            store.begin(self._allowed_rounding(), facts)
-                            store.facts = facts  # the other workers must agree
-                            begun = True
-                        self._write(done, store)
-                        rate = summary.completion_tokens / (time.perf_counter() - start)
-                        progress.update(len(done), f"{rate:,.0f} tokens/s")
+                with Progress(self._title, total, "request", done=summary.resumed, own_estimate=False) as progress:
+                    while blocks := list(_round(feed)):
+                        for facts, busy_seconds, done in self._results(ray, blocks, recipe, placement):
+                            self._check_facts(store, facts)
+                            if began is None:  # only now is the job sure to go ahead
+                                store.begin(self._allowed_rounding(), facts)
+                                store.facts = facts  # the other workers must agree
+                                began = time.perf_counter() - busy_seconds
+                            self._write(done, store)
+                            for each in done:
+                                ran = bool(each.usage["prompt_tokens"])
+                                unread.take(ran)
+                                answered += ran
+                            elapsed = time.perf_counter() - began
+                            rate = (summary.completion_tokens or summary.prompt_tokens) / elapsed
+                            left = unread.sequences()
+                            if left is not None and answered >= placement.slots:  # before, most are half done
+                                progress.update(len(done), f"{rate:,.0f} tokens/s", left * elapsed / answered)
+                            else:
+                                progress.update(len(done))
                 feed.raise_failure()
             finally:
                 summary.seconds = time.perf_counter() - start
 
-    def _placement(self, ray: Any) -> dict[str, Any]:
+    def _placement(self, ray: Any) -> _Placement:
         resources = ray.cluster_resources()
         engine = self._opened.options
         gpus = int(resources.get("GPU", 0)) if os.environ.get("JAX_PLATFORMS") != "cpu" else 0
@@ -148,19 +183,26 @@ class RayJob(Job):
             max_concurrent_calls_per_actor=tasks,
             enable_true_multi_threading=True,
         )
-        return {"compute": pool, "num_gpus": each, "num_cpus": min(resources.get("CPU", 0) // replicas, 1)}
+        cpus = min(resources.get("CPU", 0) // replicas, 1)
+        arguments = {"compute": pool, "num_gpus": each, "num_cpus": cpus, "scheduling_strategy": "SPREAD"}
+        machines = {
+            node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
+        }
+        neighbours = 1 if gpus else math.ceil(replicas / max(len(machines), 1))
+        return _Placement(arguments, neighbours, replicas * slots)
 
-    def _recipe(self, store: Output) -> _Recipe:
+    def _recipe(self, store: Output, placement: _Placement) -> _Recipe:
         opened = self._opened
         defaults = self._params.clone(seed=None).model_dump(exclude_unset=True)
         engine = self._engine_options(store).settings()
         where = opened.name, os.getcwd(), engine, model_identity(opened)
         self._check_unchanged(stamp(weights_of(opened)))
-        reading = self._reader.format, opened.legacy, self._folder
-        return _Recipe(*where, defaults, self._options.settings(), self._seed, *reading)
+        reading = self._source.format, opened.legacy, self._folder
+        return _Recipe(
+            *where, defaults, self._options.settings(), self._seed, *reading, self._pooling, placement.neighbours
+        )
 
-    def _results(self, ray: Any, blocks: list[Any], recipe: _Recipe, placement: dict[str, Any]) -> Iterator[Any]:
-        """Each task's results, after the facts of the engine that made them."""
+    def _results(self, ray: Any, blocks: list[Any], recipe: _Recipe, placement: _Placement) -> Iterator[_Answer]:
         results = ray.data.from_blocks(blocks).map_batches(
             Generate,
             fn_constructor_args=[recipe],
@@ -168,7 +210,7 @@ class RayJob(Job):
             batch_format="pyarrow",
             max_restarts=-1,
             max_task_retries=_RETRIES,
-            **placement,
+            **placement.arguments,
         )
         seen = set()
         try:
@@ -176,9 +218,9 @@ class RayJob(Job):
                 for answer in map(pickle.loads, batch["pickle"].to_pylist()):
                     if isinstance(answer, str):
                         raise BatchError(f"a worker can't go on: {answer}")
-                    _, done = answer
-                    if done[0].result["line"] not in seen:  # a task that is tried again may answer twice
-                        seen.add(done[0].result["line"])
+                    first = answer.done[0].result["line"]
+                    if first not in seen:  # a task that is tried again may answer twice
+                        seen.add(first)
                         yield answer
         except ray.exceptions.RayError as error:
             cause = "".join(str(error).strip().splitlines()[-1:])
@@ -195,45 +237,3 @@ def _round(feed: Feed) -> Iterator[Any]:
             yield (block := _block(lines))
         if not lines or (size := size + block.nbytes) > _ROUND_BYTES:
             return
-
-
-@contextlib.contextmanager
-def connected(address: str) -> Iterator[Any]:
-    """Gives the `ray` module. A `local` cluster listens on loopback alone, contacts no one, and ends with the job."""
-    settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-    if address == "local":  # Ray reads these when it is imported
-        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-        settings |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    import ray
-    import ray.data
-
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        with _without_api_server(ray.__version__) if address == "local" else contextlib.nullcontext():
-            ray.init(address=address, **settings)
-    except BatchError:
-        raise
-    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise BatchError(f"can't use Ray at {address} ({reason}); start it, or set ray_address to local") from None
-    try:
-        signal.signal(signal.SIGTERM, handler)  # Ray's own would exit in the middle of a write
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = context.print_on_execution_start = False
-        context.target_max_block_size = None  # or results would wait for more to fill a block
-        yield ray
-    finally:
-        ray.shutdown()
-
-
-def _without_api_server(version: str) -> contextlib.AbstractContextManager[Any]:
-    """With the dashboard off, Ray's API server only asks the cloud's metadata service for usage statistics."""
-    try:
-        pkgutil.resolve_name(_API_SERVER)
-    except (ImportError, AttributeError):
-        raise BatchError(
-            f"headrace can't keep a local cluster of Ray {version} from contacting other machines; "
-            "install the version that the extra `ray` names, or start Ray yourself and set ray_address to auto"
-        ) from None
-    return mock.patch(_API_SERVER)

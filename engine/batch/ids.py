@@ -14,8 +14,12 @@ def hashed(name: object) -> bytes:
 
 
 class Ids:
-    def __init__(self, look_ahead: Callable[[], Iterable[Id]] = tuple) -> None:
-        """`look_ahead` gives every id that the input states, if the input can be read twice."""
+    def __init__(self, look_ahead: Callable[[], Iterable[Id]] = tuple, *, strict: bool = True) -> None:
+        """`look_ahead` gives every id that the input states, if the input can be read twice.
+
+        If it isn't `strict`, a line whose own id won't do gets another, and doesn't fail.
+        """
+        self.strict = strict
         self._look_ahead = look_ahead
         self._stated: set[bytes] | None = None
         self._first_lines: dict[bytes, int] = {}  # of the stated ids so far

@@ -2,97 +2,51 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
-import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...checkpoints.stores import stamp
 from ...checkpoints.vision import tower_kind
 from ...model.base.errors import BatchError, OptionError, brief
 from ..common.engine_options import EngineOptions
+from ..common.extras import require
 from ..common.interrupts import uninterrupted
 from ..common.outputs import RequestOutput
-from ..common.progress import Progress, show_logs
-from ..common.request_options import SamplingParams
+from ..common.progress import Progress
+from ..common.request_options import PoolingParams, SamplingParams
 from ..core.engine import IMAGE_FACT, Engine
+from ..core.forecast import Forecast
 from ..core.inbox import Inbox
-from ..core.opened import OpenedModel, open_model
+from ..core.opened import OpenedModel
 from ..core.preparer import Preparer
 from ..device.planner import context_limit
-from ..inputs.memory import MemoryReader
-from ..inputs.reader import Reader
-from ..llm import LLM, engine_of
+from ..openai.requests import make_request
+from ..openai.responses import Json
 from .feed import Feed
-from .identity import FILE_OPTIONS, is_legacy, job_identity, weights_of
-from .ids import Id, Ids
+from .identity import job_identity, weights_of
 from .lines import Finished, Interpreter, Line, sequences_of
 from .options import BatchOptions
-from .store import InMemory, Output, Store, is_stream
+from .source import Input, JobInput, folder_of
+from .store import InMemory, Output, SavedResults, Store, is_stream
+from .summary import BatchSummary
+from .tables.formats import TableFormat, journal_of, table_format
+from .tables.frame import as_frame
+from .tables.store import TableStore
+from .tasks.select import select_task
 from .template import warn_of_typed_escapes
+from .unread import UnreadLines
 
 log = logging.getLogger("headrace")
-
-PathArgument = str | os.PathLike[str]
-Input = PathArgument | Iterable[Any]  # or a list of rows, or a DataFrame
 
 _ROUNDING = ("int8_activations", "int8_head")  # the state has what ran, and not what was asked for
 _ERRORS_SHOWN = 10
 _LINES_A_TURN = 1024  # the most that are read between two steps
 _IMAGE_LINES_A_TURN = 4  # each takes up to a second to decode
-
-
-@dataclass
-class BatchSummary:
-    """`succeeded` and `failed` count the whole output. The rest is about this run."""
-
-    succeeded: int = 0
-    failed: int = 0
-    resumed: int = 0  # results that were already there
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    seconds: float = 0.0
-    results: list[dict[str, Any]] | None = field(default=None, repr=False)  # of a job with no output, in order
-
-
-def run_batch(
-    llm: LLM,
-    input: Input,
-    output: PathArgument | None = None,
-    sampling_params: SamplingParams | None = None,
-    **options: Any,
-) -> BatchSummary:
-    """Does what `headrace batch` does, resuming included. The options are its flags: see docs/batch.md.
-
-    `sampling_params` gives the settings that a line leaves out. Its seed seeds the whole job. With no `output`, the
-    results are in the summary.
-    """
-    if not isinstance(llm, LLM):
-        raise OptionError(f"run_batch takes an LLM first, not {brief(llm)}")
-    if not isinstance(output, str | os.PathLike | None):
-        raise OptionError(f"output is a path or None, not {brief(output)}; give sampling_params by name")
-    engine = engine_of(llm)
-    settings = BatchOptions(**options)
-    path = None if output is None else os.fspath(output)
-    opened = engine.opened.as_legacy() if is_legacy(path, settings) else engine.opened
-    return Job(opened, input, sampling_params, settings).run(path, engine)
-
-
-def check_batch(
-    model: PathArgument, input: Input, sampling_params: SamplingParams | None = None, **options: Any
-) -> list[dict[str, Any]]:
-    """The error results that a job would write, found without loading weights.
-
-    The options are those of `run_batch`, and those of `LLM`, such as `max_model_len`.
-    """
-    show_logs()
-    engine = EngineOptions(**{key: options.pop(key) for key in list(options) if key not in BatchOptions.model_fields})
-    job = Job(open_model(model, engine), input, sampling_params, BatchOptions(**options))
-    return list(job.check())
 
 
 @dataclass(eq=False)
@@ -108,75 +62,73 @@ _Inbox = Inbox[tuple[_OpenLine, int]]
 
 
 class Job:
-    def __init__(self, opened: OpenedModel, input: Input, params: SamplingParams | None, options: BatchOptions) -> None:
-        if not isinstance(params, SamplingParams | None):
-            raise OptionError(f"sampling_params must be a SamplingParams, not {brief(params)}")
+    def __init__(
+        self, opened: OpenedModel, input: Input, params: SamplingParams | PoolingParams | None, options: BatchOptions
+    ) -> None:
+        if not isinstance(params, SamplingParams | PoolingParams | None):
+            raise OptionError(f"sampling_params must be a SamplingParams or a PoolingParams, not {brief(params)}")
         self._opened = opened
-        self._input = os.fspath(input) if isinstance(input, str | os.PathLike) else "the input"
         self._options = options
-        self._params = opened.default_params.clone(**params.settings() if params else {})
+        self._pooling = params.clone() if isinstance(params, PoolingParams) else None
+        self._params = opened.default_params.clone(**params.settings() if isinstance(params, SamplingParams) else {})
         seed = secrets.randbits(64) if self._params.seed in (None, -1) else self._params.seed
         self._seed = seed or 0
-        self._folder = os.path.dirname(os.path.abspath(input)) if isinstance(input, str | os.PathLike) else None
-        self._interpreter = Interpreter(opened, self._params.clone(seed=None), options, self._seed, self._folder)
-        self._rows = None if isinstance(input, str | os.PathLike) else MemoryReader(input, self._interpreter.reading)
-        self._reader = self._new_reader()
-        self._rereadable = self._rows is not None or (os.path.isfile(self._input) and self._input != "-")
+        self._folder = folder_of(input)
+        self._task = select_task(opened, options, self._pooling)
+        defaults = self._params.clone(seed=None)
+        self._interpreter = Interpreter(opened, self._task, defaults, options, self._seed, self._folder)
+        self._source = JobInput(input, options, self._interpreter)
+        self._title = "Generating" if self._pooling is None else "Embedding"
         self._aborted = False
         self._open_sequences = 0
         self._stamp: object = None  # of the weights' files, when they were hashed for an engine that is yet to start
         self.summary = BatchSummary()
-
-    def _new_reader(self) -> Reader | MemoryReader:
-        options = self._options
-        if self._rows is not None:
-            for name in (name for name in FILE_OPTIONS if getattr(options, name) is not None):
-                raise OptionError(f"{name} is for a file, and the input is in memory; leave it unset")
-            return self._rows
-        return Reader(self._input, options.input_format, options.encoding, self._interpreter.reading)
 
     def _check_defaults(self, headless: bool = False) -> None:
         """A setting that would fail every line is refused once, here."""
         options = self._options
         warn_of_typed_escapes("template", options.template)
         warn_of_typed_escapes("system", options.system)
-        if headless:  # its lines can only ask for embeddings
+        if self._pooling is not None and len(self._opened.adapters.named) > 1:
+            raise OptionError("a job of embeddings applies one adapter to every line; give lora_modules only one")
+        if headless and not self._task.name:  # its lines can only ask for embeddings
             return
-        conversational = options.chat or options.image_column or options.enable_thinking is not None
-        prompt = {"messages": [{"role": "user", "content": "a"}], "enable_thinking": options.enable_thinking}
-        preparer = Preparer(self._opened, self._opened.checkpoint.config.max_positions)
+        prompt: dict[str, object] = {"prompt": "a"} if self._task.name else {"prompt_token_ids": [0]}
+        if options.chat or options.image_column or options.enable_thinking is not None:
+            prompt = {"messages": [{"role": "user", "content": "a"}], "enable_thinking": options.enable_thinking}
+        preparer = Preparer(self._opened, self._opened.checkpoint.config.max_positions, headless)
         if options.image_column:
             preparer.images.check()
-        preparer.prepare(prompt if conversational else [0], self._params)
+        self._task.prepare(make_request("", [prompt], {}, self._params), preparer, prompt, self._params, None)
 
-    def _lines(self) -> Iterator[Line]:
-        """This shard's lines."""
-        with contextlib.closing(self._reader.records()) as records:
-            ids = Ids(self._stated_ids)
-            lines = (self._interpreter.identify(record, ids) for record in records)
-            yield from itertools.islice(lines, self._options.shard_index, None, self._options.num_shards)
+    def _table_format(self, output: str) -> TableFormat | None:
+        """Refuses a table that could not be written at the end."""
+        if (form := table_format(output)) is None:
+            return None
+        if self._pooling is not None and not form.holds_vectors:
+            raise BatchError(f"embeddings are written as .jsonl or .parquet, not as {output}")
+        if is_stream(output):
+            raise BatchError(f"a table is written whole at the end, so {output} must be a plain file")
+        if form.extra:
+            require(form.extra)
+        self._source.make_rereadable()
+        if form.max_rows and (count := self._source.count() or 0) > form.max_rows:
+            raise BatchError(f"{output} could hold {form.max_rows:,} of the {count:,} rows; use .csv or .parquet")
+        return form
 
-    def _stated_ids(self) -> Iterator[Id]:
-        """A pass of its own, made only if a line has no id. The job itself reports any damage."""
-        if self._rereadable:
-            with contextlib.suppress(BatchError):
-                for record in self._new_reader().records(quiet=True):
-                    _, name = self._interpreter.stated_id(record)
-                    if name is not None:
-                        yield name
-
-    def check(self) -> Iterator[dict[str, Any]]:
+    def check(self, output: str | None = None) -> Iterator[Json]:
         self._check_defaults()
+        strict_ids = not (output and self._table_format(output))
         preparer = Preparer(self._opened, context_limit(self._opened.checkpoint.config, self._opened.options))
         with Progress("Checking", None, "line") as progress:
-            for line in self._lines():
-                prepared = self._interpreter.prepare(line, self._reader.format, preparer)
-                self.summary.prompt_tokens += sum(len(each.tokens) for each in prepared)
+            for line in self._source.lines(strict_ids=strict_ids):
+                prepared = self._interpreter.prepare(line, self._source.format, preparer)
+                self.summary.prompt_tokens += self._task.prompt_tokens([each.tokens for each in prepared])
                 self.summary.succeeded += not line.error
                 self.summary.failed += bool(line.error)
                 progress.update(1)
                 if line.error:
-                    yield self._interpreter.result(line, [])
+                    yield self._interpreter.finish(line, []).result
 
     def run(self, output: str | None, engine: Engine | None = None) -> BatchSummary:
         """With no `engine`, one starts only when there is work, and after everything that could refuse the job."""
@@ -195,8 +147,7 @@ class Job:
                     store.begin(self._allowed_rounding(), facts)
                 else:
                     self._work(itertools.chain([first], lines), store, engine)
-                if self._options.ordered or output is None:
-                    store.put_in_order()
+                self._conclude(store)
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -204,6 +155,17 @@ class Job:
             kept = f". Its {done:,} results are kept: once that is put right, the same job resumes" if done else ""
             raise BatchError(f"can't write {output}: {error.strerror}{kept}") from None
         return self.summary
+
+    def _conclude(self, store: Output) -> None:
+        if self._options.ordered or isinstance(store, InMemory):
+            store.put_in_order()
+        if isinstance(store, TableStore):
+            store.write_table(self._source, self._task)
+        results: Iterable[Json] | None = SavedResults(store.path) if isinstance(store, Store) else None
+        if self.summary.results is not None:
+            results = list(self.summary.results)  # the caller may sort its own
+        if results is not None and self._source.rereadable:
+            self.summary.make_frame = functools.partial(as_frame, self._source, results, self._task)
 
     def _work(self, lines: Iterator[Line], store: Output, engine: Engine | None) -> None:
         engine = engine or Engine(dataclasses.replace(self._opened, options=self._engine_options(store)))
@@ -274,28 +236,33 @@ class Job:
         if output is None:
             if options.retry_failed:
                 raise BatchError("retry_failed rewrites an output, so give one")
+            self._source.make_rereadable()
             self.summary.results = []
             return InMemory(self.summary.results)
         if not output:
             raise BatchError("the output's name is empty")
+        form = self._table_format(output)
         if is_stream(output):
             if options.ordered or options.retry_failed:
                 raise BatchError(f"ordered and retry_failed rewrite the output, so it must be a file, not {output}")
             return Output(output)
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(0) if self._input == "-" else os.stat(self._input), os.stat(output)):
-                raise BatchError(f"{output} is the input too; choose another output")
-        if output.lower().endswith((".gz", ".csv", ".tsv", ".parquet", ".xlsx")):
-            raise BatchError(f"results are written as plain JSON lines, which {output} would not be; name it .jsonl")
+        journal = journal_of(output)
+        for path in filter(self._source.is_same_file, (output, journal)):
+            raise BatchError(f"{path} is the input too; choose another output")
         if engine is None:
             self._stamp = stamp(weights_of(self._opened))
-        identity = job_identity(self._opened, self._params, options, engine, output)
+        identity = job_identity(self._opened, self._params, options, engine, journal)
+        if self._pooling is not None:
+            identity["embedding"] = self._pooling.model_dump(exclude_defaults=True)
+        if form:
+            return TableStore(output, form, identity, overwrite=options.overwrite, retry_failed=options.retry_failed)
         return Store(output, identity, overwrite=options.overwrite, retry_failed=options.retry_failed)
 
     def _unfinished(self, store: Output) -> Iterator[Line]:
         """Yields nothing before every finished line is found unchanged. It takes one pass, so stdin resumes too."""
         held = []
-        lines = self._lines()
+        strict_ids = not isinstance(store, TableStore | InMemory)  # there a row's place says which it is
+        lines = self._source.lines(strict_ids=strict_ids)
         finished = store.finished
         last = max(finished, default=0)
         if finished:
@@ -310,11 +277,12 @@ class Job:
         if finished:
             also = ", or its images or their settings are not" if tower_kind(self._opened.checkpoint) else ""
             raise BatchError(
-                f"can't resume {store.path}: line {min(finished)} of {self._input} is not what it was when its result "
-                f"was written{also}; restore it, or set overwrite to start again. If it had failed, set retry_failed"
+                f"can't resume {store.path}: line {min(finished)} of {self._source.name} is not what it was "
+                f"when its result was written{also}; restore it, or set overwrite to start again. "
+                "If it had failed, set retry_failed"
             )
         for line in itertools.chain(held, lines):
-            if str(line.id) in store.numbered:
+            if strict_ids and str(line.id) in store.numbered:
                 # A line with no id was given its number, before this one was appended.
                 line.error = f"the id {line.id} is already that of a result in {store.path}; give the line another"
                 line.id = None
@@ -322,29 +290,31 @@ class Job:
 
     def _generate(self, engine: Engine, lines: Iterator[Line], store: Output, swaps: int) -> None:
         start = time.perf_counter()
-        speed = engine.speedometer()
+        total = self._total()
+        unread = UnreadLines(total and total - self.summary.resumed)
+        forecast = Forecast(engine.loop)
         preparer = Preparer(self._opened, engine.max_len, engine.preparer.headless, engine.preparer.images)
         with (
-            Progress("Generating", self._total(), "request", done=self.summary.resumed) as progress,
-            contextlib.closing(Feed(lines, in_background=not self._rereadable)) as feed,
+            Progress(self._title, total, "request", done=self.summary.resumed, own_estimate=False) as progress,
+            contextlib.closing(Feed(lines, in_background=not self._source.rereadable)) as feed,
             engine.inbox() as inbox,
         ):
             try:
                 while inbox or not feed.ended:
-                    done = self._fill(preparer, engine.limits.slots, inbox, feed)
+                    done = self._fill(preparer, engine.limits.slots, inbox, feed, unread)
                     if inbox:
-                        done += self._collect(inbox)
+                        done += self._collect(inbox, forecast)
                     if engine.weights.swaps != swaps:
                         raise BatchError("update_weights was called during the job; restore the weights to resume it")
                     self._write(done, store)
-                    progress.update(len(done), f"{speed():,.0f} tokens/s")
+                    progress.update(len(done), forecast.speed(), forecast.seconds_left(unread.sequences()))
                     if self._aborted:
                         raise BatchError("the LLM was closed during the job; the same job resumes on a new one")
                 feed.raise_failure()  # only now, so that the lines before the damage have their results
             finally:
                 self.summary.seconds = time.perf_counter() - start
 
-    def _fill(self, preparer: Preparer, slots: int, inbox: _Inbox, feed: Feed) -> list[Finished]:
+    def _fill(self, preparer: Preparer, slots: int, inbox: _Inbox, feed: Feed, unread: UnreadLines) -> list[Finished]:
         """Submits lines until as many sequences wait as can run. Returns the results of those that were refused."""
         refused: list[Finished] = []
         with_images = 0
@@ -352,9 +322,10 @@ class Job:
             line = feed.take(wait=not inbox and not refused)
             if line is None:
                 break
-            requests = self._interpreter.prepare(line, self._reader.format, preparer)
+            requests = self._interpreter.prepare(line, self._source.format, preparer)
             if not requests:
                 refused.append(self._interpreter.finish(line, []))
+            unread.take(sequences_of(requests))
             with_images += bool(line.images)
             open_line = _OpenLine(line, len(requests))
             self._open_sequences += sequences_of(requests)
@@ -362,11 +333,12 @@ class Job:
                 inbox.submit((open_line, index), f"line {line.record.line}", prepared)
         return refused
 
-    def _collect(self, inbox: _Inbox) -> list[Finished]:
+    def _collect(self, inbox: _Inbox, forecast: Forecast) -> list[Finished]:
         """Waits for a step. Returns the results of the lines that it finished."""
         done = []
         for (open_line, index), output in inbox.wait():
             self._open_sequences -= len(output.outputs)
+            forecast.note(output)
             if any(each.finish_reason == "abort" for each in output.outputs):
                 self._aborted = True  # it gets no result, so that it runs again
                 continue
@@ -377,8 +349,7 @@ class Job:
         return done
 
     def _total(self) -> int | None:
-        count = self._new_reader().count() if self._rereadable and log.isEnabledFor(logging.INFO) else None
-        return count and len(range(self._options.shard_index, count, self._options.num_shards))
+        return self._source.count() if log.isEnabledFor(logging.INFO) else None
 
     def _write(self, done: list[Finished], store: Output) -> None:
         if not done:

@@ -21,29 +21,25 @@ from ..inputs.reader import TABLES, TABLES_OF_TEXT
 from ..inputs.streams import InputRecord
 from ..inputs.table import Reading, fold
 from ..openai import requests, routes
-from ..openai.responses import Replier, error_code, usage
+from ..openai.responses import Replier, error_code, token_counts, usage
 from ..text.conversation import is_empty, is_reply, is_system
 from .ids import Id, Ids, hashed
 from .images import LineImages, with_images
 from .options import LINE_SETTINGS, PROMPT_OPTIONS, BatchOptions
+from .tasks.task import BatchTask
+from .tasks.vectors import Vectors
 from .template import Template, cell, find_key
 
 log = logging.getLogger("headrace")
 
 _SOURCES = ("prompt", "messages", "prompt_token_ids")
 _SHAREGPT = "conversations"  # the messages, in a line that has none of those
+_EMBEDDED = "text"  # the same for an embedding's prompt
 _LIKE_IMAGES = ("image", "images", "image_path", "image_url", "picture", "photo")
 _FOR_THE_LIBRARY = {
     "multi_modal_data": "use image_column, or image_url parts in its messages",
     "mm_processor_kwargs": "set it for the whole job",
 }
-_RESULT_KEYS = frozenset(
-    (
-        *("id", "text", "reasoning", "reasoning_truncated", "finish_reason", "stop_reason", "token_ids", "logprobs"),
-        *("choices", "usage", "error", "line", "input_digest", "custom_id", "response"),
-        *("tool_calls", "prompt_logprobs"),
-    )
-)
 
 
 def digest(record: InputRecord, images: str | None = None) -> str:
@@ -78,9 +74,18 @@ class Finished(NamedTuple):
 
 class Interpreter:
     def __init__(
-        self, opened: OpenedModel, defaults: SamplingParams, options: BatchOptions, seed: int, folder: str | None = None
+        self,
+        opened: OpenedModel,
+        task: BatchTask,
+        defaults: SamplingParams,
+        options: BatchOptions,
+        seed: int,
+        folder: str | None = None,
     ) -> None:
         """`folder` is the input's."""
+        self._task = task
+        self._embeds = isinstance(task, Vectors)
+        self._last_resort = _EMBEDDED if self._embeds else _SHAREGPT
         self._images = LineImages(opened, options.image_column, folder)
         self._opened = opened
         self._model = opened.name
@@ -101,7 +106,8 @@ class Interpreter:
     @property
     def reading(self) -> Reading:
         options = self._options
-        wanted = [[options.prompt_column]] if options.prompt_column else [[name] for name in (*_SOURCES, _SHAREGPT)]
+        names = [options.prompt_column] if options.prompt_column else [*_SOURCES, self._last_resort]
+        wanted = [[name] for name in names]
         also_read = options.id_column or "id", *(options.setting_columns or ())
         needed = [options.image_column] if options.image_column else []
         sets = [[*columns, *needed] for columns in (self._template.wanted if self._template else wanted)]
@@ -116,7 +122,7 @@ class Interpreter:
 
     def _is_data(self, input_format: str | None) -> bool:
         """As against requests: whether a record is the user's own, whose columns may have any names."""
-        return not self._legacy and (self._builds_prompt or input_format in TABLES)
+        return not self._legacy and (self._builds_prompt or self._embeds or input_format in TABLES)
 
     def _is_openai(self, record: InputRecord) -> bool:
         """A table of web pages or mails has a `body` too, and may have a `url` or a `custom_id`."""
@@ -147,18 +153,24 @@ class Interpreter:
         key, name = self.stated_id(record)
         line.carried = {other: value for other, value in record.fields.items() if other != key}
         column = self._id_column(record)
-        if name in (None, "") and not line.is_openai and (key is not None or not self._options.id_column):
+        is_missing = key is None and bool(self._options.id_column or line.is_openai)
+        if name in (None, "") and not line.is_openai and not is_missing:
             line.id = ids.make(record.default_id)
-        elif not isinstance(name, Id) or isinstance(name, bool):
-            line.error = f"{column} must be text or a whole number, not {brief(name)}" if key else f"it has no {column}"
-        else:
-            try:
-                ids.claim(name, record.line)
-                line.id = name
-            except RequestError as error:  # with no id either, so that the output holds exactly one result for each
-                line.error = str(error)
-        if line.error and key is not None:
-            line.carried[key] = record.fields[key]
+            return line
+        try:
+            if not isinstance(name, Id) or isinstance(name, bool):
+                raise RequestError(
+                    f"{column} must be text or a whole number, not {brief(name)}" if key else f"it has no {column}"
+                )
+            ids.claim(name, record.line)
+            line.id = name
+        except RequestError as error:
+            if ids.strict or is_missing:
+                line.error = str(error)  # with no id, so that the output holds exactly one result for each
+            else:
+                line.id = ids.make(record.default_id)
+            if key is not None:
+                line.carried[key] = record.fields[key]
         return line
 
     def prepare(self, line: Line, input_format: str | None, preparer: Preparer) -> list[Prepared]:
@@ -170,6 +182,10 @@ class Interpreter:
                 self._split_plain(line, input_format)
             if line.error:
                 return []
+            if line.is_openai and self._task.name:
+                raise RequestError(
+                    f"an OpenAI line says itself what it asks for, so it can't be in a job of {self._task.name}"
+                )
             request = self._read_openai(line.fields) if line.is_openai else self._read_plain(line.fields)
             request = line.request = request.for_model(self._opened)
             if len(request.prompts) * request.params.n > MAX_COMPLETIONS:
@@ -179,7 +195,8 @@ class Interpreter:
             images_digest = self._images.digest(line.record)
             prepared = []
             for index, prompt in enumerate(request.prompts):
-                prompt = self._with_chat_options(line, prompt) if request.pooling is None else prompt
+                if request.pooling is None and not self._embeds:
+                    prompt = self._with_chat_options(line, prompt)
                 if images:
                     assert isinstance(prompt, Mapping)
                     prompt = with_images(prompt, images)
@@ -187,7 +204,7 @@ class Interpreter:
                 if params.seed in (None, -1):
                     seed = int.from_bytes(hashed(f"{self._seed} {index} {line.id}")[:8])
                     params = params.model_copy(update={"seed": seed})
-                prepared.append(request.prepare(preparer, prompt, params, adapter))
+                prepared += self._task.prepare(request, preparer, prompt, params, adapter)
             line.images = images_digest
             return prepared
         except HeadraceError as error:
@@ -196,8 +213,13 @@ class Interpreter:
             return []
 
     def _adapter_of(self, line: Line, input_format: str | None) -> Adapter | None:
-        """In a job with adapters, `model` names one or the model itself. In any other, it is only a label."""
+        """In a job with adapters, `model` names one or the model itself. In any other, it is only a label.
+
+        Vectors are only of use if they are alike, so a job of embeddings applies its one adapter to every line.
+        """
         named = self._opened.adapters.named
+        if self._embeds:
+            return next(iter(named.values()), None)
         fields = line.fields["body"] if line.is_openai else line.record.fields
         name = fields.get(find_key(fields, "model") or "model") if named or line.is_openai else None
         is_adapter = isinstance(name, str) and name.strip() in named
@@ -225,7 +247,7 @@ class Interpreter:
         column = self._options.prompt_column
         columns = self._template.columns(fields) if self._template else filter(None, [column])
         used = {find_key(fields, each) for each in columns}
-        named = self._options.setting_columns
+        named = () if self._embeds else self._options.setting_columns
         settings = LINE_SETTINGS.intersection(named or ())
         if named is None and not self._is_data(input_format):
             settings = LINE_SETTINGS
@@ -241,7 +263,7 @@ class Interpreter:
                     del line.carried[key]
             elif name in _FOR_THE_LIBRARY and self._images.possible and not is_empty(line.carried[key]):
                 raise RequestError(f"a line can't have {name}; {_FOR_THE_LIBRARY[name]}")
-            elif name in _LIKE_IMAGES and self._images.possible and not self._options.image_column:
+            elif name in _LIKE_IMAGES and self._images.possible and not (self._options.image_column or self._embeds):
                 self._say_once(key, f"The model doesn't see the column {brief(key)}; if it should, set image_column")
             elif named is None and len(self._said) < 1000 and key not in self._said:
                 self._say_once(key, _note_on_data(key, is_data=not settings))
@@ -252,12 +274,16 @@ class Interpreter:
             if not isinstance(value, str | list):
                 raise RequestError(f"its {brief(column)} must be text, not {brief(value)}")
             line.fields["messages" if isinstance(value, list) else "prompt"] = value
-        elif not line.fields.keys() & _SOURCES and (found := find_key(line.carried, _SHAREGPT)):
-            self._take(line, "messages", line.carried.pop(found), input_format)
+        elif not line.fields.keys() & _SOURCES and (found := find_key(line.carried, self._last_resort)):
+            if self._embeds:
+                line.fields["prompt"] = line.carried[found]
+            else:
+                self._take(line, "messages", line.carried.pop(found), input_format)
         if len(line.fields.keys() & _SOURCES) > 1:  # a table has every column in every row
             line.fields = {name: value for name, value in line.fields.items() if name not in _SOURCES or value}
         if all(is_empty(line.fields.get(name)) for name in _SOURCES):
-            if empty := [key for key in fields if key in used or (not used and fold(key) in (*_SOURCES, _SHAREGPT))]:
+            sources = *_SOURCES, self._last_resort
+            if empty := [key for key in fields if key in used or (not used and fold(key) in sources)]:
                 raise RequestError(f"its {' and '.join(map(brief, empty))} {'are' if empty[1:] else 'is'} empty")
         elif not isinstance(line.fields.get("prompt", ""), str):
             raise RequestError(f"its prompt must be text, not {brief(line.fields['prompt'])}")
@@ -272,7 +298,8 @@ class Interpreter:
 
     def _read_plain(self, fields: Mapping[str, Any]) -> requests.ApiRequest:
         if not fields.keys() & _SOURCES:
-            raise RequestError("it has no prompt or messages; set prompt_column if the prompt has another name")
+            other = _EMBEDDED if self._embeds else "messages"
+            raise RequestError(f"it has no prompt or {other}; set prompt_column if the prompt has another name")
         prompt = {key: fields[key] for key in _SOURCES if key in fields}
         prompt |= {key: fields[key] for key in PROMPT_OPTIONS if not is_empty(fields.get(key))}
         if (self._options.chat or self._options.image_column) and "messages" not in prompt and "prompt" in prompt:
@@ -321,18 +348,26 @@ class Interpreter:
         )
 
     def finish(self, line: Line, results: Sequence[RequestOutput]) -> Finished:
-        return Finished(self.result(line, results), usage(results))
+        prompt_tokens = self._task.prompt_tokens([each.prompt_token_ids for each in results])
+        counts = token_counts(prompt_tokens, usage(results)["completion_tokens"])
+        return Finished(self._result(line, results, counts), counts)
 
-    def result(self, line: Line, results: Sequence[RequestOutput]) -> dict[str, Any]:
+    def _result(self, line: Line, results: Sequence[RequestOutput], counts: dict[str, int]) -> dict[str, Any]:
         failures = [output.stop_reason for r in results for output in r.outputs if output.finish_reason == "error"]
-        line.error = line.error or next(map(str, failures), None)
         number = line.record.line
         mark = digest(line.record, line.images)
+        request = line.request
+        answer = {}
+        if request and not (line.error or failures or line.is_openai):
+            try:
+                answer = self._task.answer(results, Replier(request, mark, self._model, self._opened).plain)
+            except RequestError as failure:
+                failures = [str(failure)]
+        line.error = line.error or next(map(str, failures), None)
         error = None
         if line.error:
             code = "generation_failed" if failures else "invalid_request"
             error = {"code": code, "message": f"line {number}: {line.error}"}
-        request = line.request
         fields: dict[str, Any]
         if line.is_openai:
             if error or not request:
@@ -349,10 +384,11 @@ class Interpreter:
         elif error or not request:
             fields = {"id": line.id, "error": error}
         else:
-            fields = {"id": line.id, **Replier(request, mark, self._model, self._opened).plain(results[0])}
+            fields = {"id": line.id, **answer, "usage": counts}
         if line.final_reply:
             fields["final_reply"] = line.final_reply
-        return fields | renamed(line.carried, _RESULT_KEYS.union(fields)) | {"line": number, "input_digest": mark}
+        carried = renamed(line.carried, self._task.result_keys.union(fields))
+        return fields | carried | {"line": number, "input_digest": mark}
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said and message:

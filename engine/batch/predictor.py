@@ -24,6 +24,7 @@ from ..inputs.memory import as_json
 from ..inputs.streams import InputRecord
 from .lines import Finished, Interpreter, Line, renamed, sequences_of
 from .options import BatchOptions
+from .tasks.generation import Generation
 
 _LINE_OPTIONS = (
     *("prompt_column", "template", "image_column", "id_column", "setting_columns"),
@@ -47,6 +48,12 @@ class Replica:
         self._worker = Worker(engine)
         self._preparer = engine.preparer
         self.facts = engine.facts()
+        self._clock = engine.loop.now
+        self._start = self._clock()
+
+    def busy_seconds(self) -> float:
+        """Since the model was loaded, leaving out compiling."""
+        return self._clock() - self._start
 
     def run(self, lines: Sequence[Line], input_format: str | None) -> list[Finished]:
         """A line waits while the earlier ones have as many sequences open as one line may ask for."""
@@ -105,7 +112,8 @@ class BatchPredictor:
         params = opened.default_params.clone(**sampling_params.settings() if sampling_params else {})
         self._seeded = params.seed not in (None, -1)
         seed = (params.seed or 0) if self._seeded else secrets.randbits(64)
-        self._replica = Replica(Engine(opened), Interpreter(opened, params.clone(seed=None), self._options, seed))
+        interpreter = Interpreter(opened, Generation(), params.clone(seed=None), self._options, seed)
+        self._replica = Replica(Engine(opened), interpreter)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         columns = {name: batch[name] for name in batch}

@@ -1,9 +1,10 @@
 """A job's output file, which is also its record of what is finished.
 
 Each result holds its input's line number and digest, so one append finishes a line and nothing else has to agree with
-it. The state file beside the output never changes during a job: it says which model and settings the results are from.
+it. The state file beside the output says which model and settings the results are from.
 """
 
+import array
 import contextlib
 import json
 import logging
@@ -13,17 +14,21 @@ import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from ...model.base import disk
 from ...model.base.errors import BatchError, brief
 from ..core.engine import IMAGE_FACT
+from ..openai.responses import Json
 
 log = logging.getLogger("headrace")
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5  # the most work that a power cut can cost
-_START_AGAIN = "choose another output, or set overwrite to start again"
+START_AGAIN = "choose another output, or set overwrite to start again"
+_HEX = "0123456789abcdef"
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to `str.splitlines`, if not to JSON
 
 
@@ -72,7 +77,7 @@ class Output:
                 fixes = {"weights": "restore them", IMAGE_FACT: "use the same mm_processor_kwargs and kind of device"}
                 fix = fixes.get(key, f"set dtype={self.facts.get('dtype')} or free some memory")
                 raise BatchError(
-                    f"can't resume {self.path}: {key} was {was!r} and is now {now!r}; {fix}, or {_START_AGAIN}"
+                    f"can't resume {self.path}: {key} was {was!r} and is now {now!r}; {fix}, or {START_AGAIN}"
                 )
 
     def begin(self, rounding: Mapping[str, bool], facts: Mapping[str, str]) -> None:
@@ -152,10 +157,10 @@ class Store(Output):
             self.facts = dict(state.get("engine", {})) if version == FORMAT_VERSION else {}
         except FileNotFoundError:
             raise BatchError(
-                f"{self.path} exists, and has no {self._state.name} to resume from; {_START_AGAIN}"
+                f"{self.path} exists, and has no {self._state.name} to resume from; {START_AGAIN}"
             ) from None
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise BatchError(f"{self._state} is damaged; {_START_AGAIN}") from None
+            raise BatchError(f"{self._state} is damaged; {START_AGAIN}") from None
         if version != FORMAT_VERSION:
             raise BatchError(f"{self._state} has format version {brief(version)}; upgrade headrace to resume this job")
         if "dtype" not in earlier and self._identity.get("dtype") == self.facts.get("dtype", "unknown"):
@@ -164,29 +169,12 @@ class Store(Output):
             if (was := earlier.get(key)) != (now := self._identity.get(key)):
                 was, now = ("unset" if value is None else brief(value) for value in (was, now))
                 raise BatchError(
-                    f"can't resume {self.path}: {key} was {was} and is now {now}; restore it, or {_START_AGAIN}"
+                    f"can't resume {self.path}: {key} was {was} and is now {now}; restore it, or {START_AGAIN}"
                 )
 
     def _entries(self) -> Iterator[_Entry]:
-        """The results to keep. It passes over a line that a crash cut short, or a power cut left as zeros."""
-        offset = 0
         with open(self._file, "rb") as file:
-            for number, data in enumerate(file, start=1):
-                start = offset
-                offset = offset + len(data)
-                try:
-                    result = json.loads(data)
-                except (ValueError, RecursionError):
-                    continue
-                match result:
-                    case {"line": int(line), "input_digest": str(digest)} if len(digest) == 16 and not digest.strip(
-                        _HEX
-                    ):
-                        if data.endswith(b"\n") and not _was_aborted(result):
-                            numbered = result["id"] if type(result.get("id")) is int else None
-                            yield _Entry(line, int(digest, 16), bool(result.get("error")), start, len(data), numbered)
-                    case _ if data.endswith(b"\n"):
-                        raise BatchError(f"line {number} of {self.path} is no result of this job; {_START_AGAIN}")
+            yield from _entries_of(file, self.path)
 
     def _kept(self) -> Iterator[_Entry]:
         return (entry for entry in self._entries() if not (entry.failed and self._retry_failed))
@@ -194,7 +182,7 @@ class Store(Output):
     def _read(self) -> None:
         for entry in self._kept():
             if entry.line in self.finished:
-                raise BatchError(f"{self.path} has two results for line {entry.line}; remove one, or {_START_AGAIN}")
+                raise BatchError(f"{self.path} has two results for line {entry.line}; remove one, or {START_AGAIN}")
             self.finished[entry.line] = entry.digest
             self.failed += entry.failed
             if entry.numbered is not None:
@@ -253,7 +241,51 @@ class Store(Output):
             super().close()
 
 
-_HEX = "0123456789abcdef"
+class SavedResults:
+    """A finished job's results, to be read in the input's order. It keeps 8 bytes of each in memory."""
+
+    def __init__(self, path: str) -> None:
+        self._path = os.path.realpath(path)
+        self._stamp = _stamp(os.stat(self._path))
+        self._offsets: np.ndarray | None = None
+
+    def __iter__(self) -> Iterator[Json]:
+        with open(self._path, "rb") as file:
+            if _stamp(os.fstat(file.fileno())) != self._stamp:
+                raise BatchError(f"{self._path} has changed since this job ended; run the job again, which resumes it")
+            if self._offsets is None:
+                lines = array.array("q")
+                offsets = array.array("q")
+                for entry in _entries_of(file, self._path):
+                    lines.append(entry.line)
+                    offsets.append(entry.offset)
+                self._offsets = np.asarray(offsets)[np.argsort(lines)]
+            for offset in self._offsets:
+                file.seek(offset)
+                yield json.loads(file.readline())
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _entries_of(file: BinaryIO, name: str) -> Iterator[_Entry]:
+    """The results to keep. It passes over a line that a crash cut short, or a power cut left as zeros."""
+    offset = 0
+    for number, data in enumerate(file, start=1):
+        start = offset
+        offset = offset + len(data)
+        try:
+            result = json.loads(data)
+        except (ValueError, RecursionError):
+            continue
+        match result:
+            case {"line": int(line), "input_digest": str(digest)} if len(digest) == 16 and not digest.strip(_HEX):
+                if data.endswith(b"\n") and not _was_aborted(result):
+                    numbered = result["id"] if type(result.get("id")) is int else None
+                    yield _Entry(line, int(digest, 16), bool(result.get("error")), start, len(data), numbered)
+            case _ if data.endswith(b"\n"):
+                raise BatchError(f"line {number} of {name} is no result of this job; {START_AGAIN}")
 
 
 def _was_aborted(result: dict[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from ...model.base.errors import OptionError
 # By extra: each module, and its package.
 _NEEDS = {
     "eval": {"lm_eval": "lm-eval"},
+    "parquet": {"pyarrow": "pyarrow"},
     "plot": {"matplotlib": "matplotlib"},
     "ray": {"ray": "'ray[data]>=2.61,<2.62'", "pyarrow": "pyarrow", "pandas": "pandas"},
     "serve": {

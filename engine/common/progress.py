@@ -34,8 +34,17 @@ class Progress:
     """Silent for work that ends within a second or two, and when the log's level is above INFO."""
 
     def __init__(
-        self, title: str, total: int | None, unit: str, *, keep: bool = True, show: bool = True, done: int = 0
+        self,
+        title: str,
+        total: int | None,
+        unit: str,
+        *,
+        keep: bool = True,
+        show: bool = True,
+        done: int = 0,
+        own_estimate: bool = True,
     ) -> None:
+        """Its `own_estimate` of the time left takes all units to be alike. Without it, `update` brings one."""
         show = show and log.isEnabledFor(logging.INFO)
         self._title = title
         self._total = total
@@ -44,9 +53,11 @@ class Progress:
         self._initial = done
         self._done = done
         self._note = ""
+        self._own_estimate = own_estimate
+        self._seconds_left: float | None = None
         self._bar: tqdm[Any] | None = None
         if show and sys.stderr.isatty():
-            layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} {unit} [{elapsed}<{remaining}{postfix}]" if total else None
+            layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} {unit} [{elapsed}{postfix}]" if total else None
             self._bar = tqdm(
                 desc=title, total=total, unit=f"{unit}s", initial=done, leave=keep, delay=0.5, miniters=0, smoothing=0,
                 unit_scale=(total or 0) > 1e7, bar_format=layout, dynamic_ncols=True,
@@ -55,8 +66,9 @@ class Progress:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._draw, daemon=True) if show else None
 
-    def update(self, count: int, note: str = "") -> None:
+    def update(self, count: int, note: str = "", seconds_left: float | None = None) -> None:
         self._done = self._done + count
+        self._seconds_left = seconds_left
         self._note = note
 
     def __enter__(self) -> Self:
@@ -80,15 +92,20 @@ class Progress:
             closed = False
             while not closed:
                 closed = self._closed.wait(0.2)
-                bar.set_postfix_str(self._note, refresh=False)
+                bar.set_postfix_str(self._remarks(), refresh=False)
                 bar.update(self._done - bar.n)
 
     def _line(self) -> str:
-        fields = [f"{self._done:,}{f' of {self._total:,}' if self._total else ''} {self._unit}s", self._note]
-        if self._total and self._done > self._initial:
+        count = f"{self._done:,}{f' of {self._total:,}' if self._total else ''} {self._unit}s"
+        return f"{self._title}: {', '.join(filter(None, [count, self._remarks()]))}"
+
+    def _remarks(self) -> str:
+        left = self._seconds_left
+        if self._own_estimate and self._total and self._done > self._initial:
             left = (time.monotonic() - self._start) * (self._total - self._done) / (self._done - self._initial)
-            fields.append(f"{tqdm.format_interval(left)} left")
-        return f"{self._title}: {', '.join(filter(None, fields))}"
+        if left is None or self._done == self._total:
+            return self._note
+        return ", ".join(filter(None, [self._note, f"{tqdm.format_interval(left)} left"]))
 
 
 def human(size: float) -> str:

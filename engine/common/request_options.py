@@ -169,12 +169,14 @@ class PoolingParams(Options):
 
     pooling_type: Annotated[
         PoolingType | None, BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
-    ] = None
-    normalize: bool | None = None
-    use_activation: bool | None = None  # vLLM's newer name for that
-    dimensions: Int | None = Field(default=None, ge=1)  # keep the first so many
-    prompt_name: str | None = None  # among the checkpoint's prompts. "" is none
-    truncate_prompt_tokens: TruncatedLength = None  # keep the first so many tokens
+    ] = Field(default=None, description="Which tokens' states make the vector.")
+    normalize: bool | None = Field(default=None, description="Scale the vector to length 1.")
+    use_activation: bool | None = Field(default=None, description="vLLM's newer name for normalize.")
+    dimensions: Int | None = Field(default=None, ge=1, description="Keep the vector's first so many numbers.")
+    prompt_name: str | None = Field(default=None, description="One of the checkpoint's prompts. Empty is none.")
+    truncate_prompt_tokens: TruncatedLength = Field(
+        default=None, description="Keep only the text's first so many tokens. -1: all that fit."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

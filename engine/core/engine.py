@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,12 +93,6 @@ class Engine:
 
     def inbox(self) -> Inbox[Any]:
         return Inbox(self.loop)
-
-    def speedometer(self) -> Callable[[], float]:
-        """A function that gives the tokens generated each second since now."""
-        start = self.loop.now()
-        before = self.loop.generated_tokens
-        return lambda: (self.loop.generated_tokens - before) / (self.loop.now() - start)
 
     @contextlib.contextmanager
     def draft_length(self, length: int) -> Iterator[None]:

@@ -57,6 +57,8 @@ class Loop:
         self.scheduler = Scheduler(self._limits, draft_lengths, self.images.ready)
         self._lock = threading.RLock()
         self.generated_tokens = 0
+        self.prompt_seconds = 0.0  # the prompts' share of the calls so far
+        self.step_seconds = 0.0  # that a decoding row waited for each token, in the last call that only decoded
         self.compiles_ahead = runner.layout.backend.gpu  # on a CPU it would take the cores from the steps
         self._in_flight: collections.deque[_InFlight] = collections.deque()
         self._seeds = random.Random(opened.options.seed)
@@ -284,9 +286,13 @@ class Loop:
             now = self.now()
             for row in live_rows:
                 self._report(row, now)
+            # While the device is kept busy, the loop's time on each call adds up to the device's.
+            seconds = launch_seconds + time.perf_counter() - start
+            if prompt_tokens := sum(row.count for row in call.plan.chunks):
+                self.prompt_seconds += seconds * prompt_tokens / (prompt_tokens + len(call.plan.decodes))
+            elif any(counts):
+                self.step_seconds = seconds / max(counts)
             if self._speculator and not call.probe:
-                # While the device is kept busy, the loop's time on each call adds up to the device's.
-                seconds = launch_seconds + time.perf_counter() - start
                 self._speculator.observe(call.plan, outcome, [] if drafts is None else drafts.tolist(), counts, seconds)
 
     def _report(self, row: Row, now: float) -> None:

@@ -10,6 +10,15 @@ from ...model.base.numa import cpu_list
 from . import cgroups
 
 _DEVICES = Path("/sys/devices")
+_engines = 1  # that share this machine
+
+
+def share_among(engines: int) -> None:
+    """Leaves this process only its share of the cores. Call it before JAX starts."""
+    global _engines
+    _engines = engines
+    if engines > 1:
+        os.environ.setdefault("PJRT_NPROC", str(max(usable_cores() // engines, 1)))  # the size of XLA's thread pool
 
 
 def usable_cores() -> int:
@@ -20,8 +29,10 @@ def usable_cores() -> int:
 def kernel_threads() -> int:
     """One for each physical performance core. A loop would wait for a slower core, or for two threads on one."""
     if sys.platform == "darwin":
-        return sysctl.number("hw.perflevel0.physicalcpu") or sysctl.number("hw.physicalcpu") or usable_cores()
-    return min(performance_cores(_allowed()), usable_cores())
+        count = sysctl.number("hw.perflevel0.physicalcpu") or sysctl.number("hw.physicalcpu") or usable_cores()
+    else:
+        count = min(performance_cores(_allowed()), usable_cores())
+    return max(count // _engines, 1)
 
 
 def _allowed() -> set[int]:

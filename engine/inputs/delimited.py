@@ -126,9 +126,9 @@ class _Rows:
                 error = (
                     f"it has {len(cells)} cells for {self._width} columns; quote a cell that holds {self._delimiter!r}"
                 )
-            yield number, cells, error
+            yield TableRow(number, cells, error)
 
-    def _next(self) -> TableRow | None:
+    def _next(self) -> tuple[int, list[str], str | None] | None:
         """A stray quote would swallow the rows after it. So when a row fails, all but its first line are read again."""
         lines = self._lines
         taken: list[tuple[int, str]] = []
@@ -152,9 +152,8 @@ class _Rows:
             lines.put_back(taken[1:])
             self._open_until = max(self._open_until, taken[-1][0])  # else each of them would read as far again
             number, text = taken[0]
-            if self._quoting is None:
-                return number, self._split(text), lines.fault(text)
-            return number, [], lines.fault(text) or f'its quotes are unbalanced ({problem}); write a quote as ""'
+            error = None if self._quoting is None else f'its quotes are unbalanced ({problem}); write a quote as ""'
+            return number, self._split(text), lines.fault(text) or error
         if cells is None:
             return None
         number = taken[0][0]
@@ -162,14 +161,11 @@ class _Rows:
         if self._quoting is None and '"' in texts[0]:
             judged = self._judged(number, texts, cells)
             if judged is None:
-                return number, [], "its quotes could be quoting, or part of the text; set quoting to true or false"
+                return number, cells, "its quotes could be quoting, or part of the text; set quoting to true or false"
             cells = judged
         if len(texts) > 1 and any(cells[self._width :]):
-            return (
-                number,
-                [],
-                f"its quotes make one row of {len(cells)} cells from it and the next {len(texts) - 1} lines",
-            )
+            error = f"its quotes make one row of {len(cells)} cells from it and the next {len(texts) - 1} lines"
+            return number, cells, error
         return number, cells, lines.fault("".join(texts))
 
     def _split(self, line: str) -> list[str]:

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from ...model.base.errors import BatchError, brief
 from . import number_formats
+from .cells import Cell
 from .streams import InputRecord, seekable
 from .table import HEADER_WITHIN, Reading, TableRow, filled, has_columns, is_title, no_columns, records
 
@@ -28,8 +29,7 @@ def read_excel(stream: IO[bytes], path: str, reading: Reading) -> Iterator[Input
             ):
                 chosen, at = _find_sheet(book, path, reading)
                 rows = itertools.islice(_checked_rows(chosen, formulas[chosen.title], path, reading), at, None)
-                _, titles, _ = next(rows)
-                yield from records(path, titles, rows, reading)
+                yield from records(path, next(rows).texts, rows, reading)
         except BatchError:
             raise
         except Exception as error:  # of zipfile, the XML parser or openpyxl
@@ -99,7 +99,19 @@ def _checked_rows(sheet: Any, formulas: Any, path: str, reading: Reading) -> Ite
             if formula.data_type == "f" and cell.value is None and cell.data_type == "n":
                 error = f"the formula in {formula.coordinate} has no saved value; save the workbook from a spreadsheet"
         if cells or number <= HEADER_WITHIN:
-            yield number, [_as_text(cell, reading.legacy) for cell in cells], error
+            row = TableRow(number, [_as_text(cell, reading.legacy) for cell in cells], error)
+            if reading.titles is not None:
+                stored = zip(cells, row.texts, strict=True)
+                row = row._replace(
+                    cells=[Cell(_unescaped(each.value), text, each.number_format) for each, text in stored]
+                )
+            yield row
+
+
+def _unescaped(value: object) -> object:
+    from openpyxl.utils.escape import unescape
+
+    return unescape(value) if isinstance(value, str) else value
 
 
 def _as_text(cell: Any, legacy: bool) -> str:
@@ -109,9 +121,7 @@ def _as_text(cell: Any, legacy: bool) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, str):
-        from openpyxl.utils.escape import unescape
-
-        value = unescape(value).replace("\r\n", "\n")
+        value = str(_unescaped(value)).replace("\r\n", "\n")
     if not legacy and (text := number_formats.shown(value, cell.number_format)) is not None:
         return text
     if isinstance(value, float):

@@ -1,16 +1,20 @@
 """Reads a list or a DataFrame as the records that the same rows would give as JSON lines."""
 
+import datetime
+import decimal
 import math
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 from ...model.base.errors import BatchError, brief
+from .cells import Cell, Titles
 from .image_cells import set_apart
 from .reader import TEXT_COLUMN
 from .streams import InputRecord
 from .table import Reading, has_columns, no_columns
 
 _NAME = "the DataFrame"
+_TYPED = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | bytes
 
 
 class MemoryReader:
@@ -19,7 +23,8 @@ class MemoryReader:
     def __init__(self, table: Any, reading: Reading) -> None:
         self.format = "dataframe"
         self._image_column = reading.image_column
-        if hasattr(table, "iterrows"):  # pandas
+        self.pandas = table.copy(deep=False) if hasattr(table, "iterrows") else None
+        if self.pandas is not None:
             table = _of_pandas(table, reading)
         elif hasattr(table, "to_dicts"):  # Polars
             _checked(table.columns, reading)
@@ -38,15 +43,26 @@ class MemoryReader:
     def count(self) -> int:
         return len(self._rows)
 
-    def records(self, *, quiet: bool = False) -> Generator[InputRecord, None, None]:
-        for number, row in enumerate(self._rows, start=1):
-            row, images = set_apart(row, self._image_column) if isinstance(row, Mapping) else (row, None)
+    def records(self, *, quiet: bool = False, titles: Titles | None = None) -> Generator[InputRecord, None, None]:
+        for number, given in enumerate(self._rows, start=1):
+            row, images = set_apart(given, self._image_column) if isinstance(given, Mapping) else (given, None)
             row = as_json(row)
             fields = {TEXT_COLUMN: row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
-            if isinstance(fields, dict):
-                yield InputRecord(number, number, fields, image_cell=images)
-            else:
+            if not isinstance(fields, dict):
                 yield InputRecord(number, number, {}, f"a row is a mapping, a text or a conversation, not {brief(row)}")
+                continue
+            record = InputRecord(number, number, fields, image_cell=images)
+            if titles is not None and isinstance(given, Mapping):
+                cells = {str(name): _cell(value, fields[str(name)]) for name, value in given.items()}
+                record = record._replace(cells=cells)
+            yield record
+
+
+def _cell(given: object, as_field: object) -> Cell:
+    """JSON has no type for some values that tables have one for."""
+    if as_field is not None and isinstance(given, _TYPED):
+        return Cell(given, Cell(as_field).text)
+    return Cell(as_field)
 
 
 def _of_pandas(table: Any, reading: Reading) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ...model.base.errors import BatchError
+from .cells import Cell
 from .image_cells import set_apart
 from .streams import InputRecord, seekable
 from .table import Reading, has_columns, no_columns
@@ -24,11 +25,22 @@ def read_parquet(stream: IO[bytes], path: str, reading: Reading) -> Iterator[Inp
             names = reading.distinct(path, file.schema_arrow.names)
             if not has_columns(names, reading.wanted):
                 raise no_columns(path, reading.wanted, [names])
+            if reading.titles is not None:
+                reading.titles.update(zip(names, file.schema_arrow.names, strict=True))
             for batch in file.iter_batches(batch_size=16 if reading.image_column else 256):
-                for row in batch.rename_columns(names).to_pylist(maps_as_pydicts="strict"):
+                columns = dict(zip(names, batch.columns, strict=True))
+                for at, row in enumerate(batch.rename_columns(names).to_pylist(maps_as_pydicts="strict")):
                     count += 1
-                    fields, images = set_apart(row, reading.image_column)
-                    yield InputRecord(count, count, _as_json(fields), image_cell=images)
+                    named, images = set_apart(row, reading.image_column)
+                    fields = _as_json(named)
+                    record = InputRecord(count, count, fields, image_cell=images)
+                    if reading.titles is not None:
+                        cells = {
+                            name: Cell(row[name], Cell(fields[name]).text, arrow=column.slice(at, 1))
+                            for name, column in columns.items()
+                        }
+                        record = record._replace(cells=cells)
+                    yield record
         except BatchError:
             raise
         except (pyarrow.ArrowException, ValueError, KeyError, OverflowError) as error:

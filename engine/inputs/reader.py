@@ -1,17 +1,19 @@
 """Works out an input's format and reads its records."""
 
 import contextlib
+import dataclasses
 import logging
 import re
 from collections.abc import Generator
 from pathlib import PurePath
 
 from ...model.base.errors import BatchError
+from .cells import Titles
 from .delimited import Header, find_header, heads_a_table, read_delimited
 from .excel import read_excel
 from .json import read_json
 from .parquet import read_parquet
-from .streams import InputRecord, Lines, open_bytes
+from .streams import InputRecord, Lines, Spool, open_bytes
 from .table import HEADER_WITHIN, Reading
 
 log = logging.getLogger("headrace")
@@ -33,16 +35,20 @@ TEXT_COLUMN = "prompt"  # the one field of a line of plain text
 class Reader:
     """`format` is known once the first record has been read."""
 
-    def __init__(self, path: str, input_format: str | None, encoding: str | None, reading: Reading) -> None:
+    def __init__(
+        self, path: str, input_format: str | None, encoding: str | None, reading: Reading, spool: Spool | None = None
+    ) -> None:
         self._path = path
+        self._spool = spool
         self._encoding = encoding
         self._reading = reading
         self._suffix = PurePath(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.lower())).suffix
         self.format = input_format or _BY_SUFFIX.get(self._suffix)
 
-    def records(self, *, quiet: bool = False) -> Generator[InputRecord, None, None]:
-        """A `quiet` pass leaves it to the main one to say how the input is read."""
-        with open_bytes(self._path) as (stream, head):
+    def records(self, *, quiet: bool = False, titles: Titles | None = None) -> Generator[InputRecord, None, None]:
+        """A `quiet` pass leaves it to the main one to say how the input is read. `titles` is as in `Reading`."""
+        reading = dataclasses.replace(self._reading, titles=titles)
+        with open_bytes(self._path, self._spool) as (stream, head):
             if head.startswith(b"PAR1\x15"):
                 self.format = "parquet"
             elif head.startswith(b"PK\x03\x04"):
@@ -50,17 +56,17 @@ class Reader:
             if self.format in ("parquet", "xlsx"):
                 self._check_options()
                 if self.format == "parquet":
-                    yield from read_parquet(stream, self._path, self._reading)
+                    yield from read_parquet(stream, self._path, reading)
                 else:
-                    yield from read_excel(stream, self._path, self._reading)
+                    yield from read_excel(stream, self._path, reading)
                 return
             lines = Lines(stream, head, self._encoding)
             self.format = self.format or self._sniff(lines, quiet)
             self._check_options()
             if self.format == "jsonl":
-                yield from read_json(lines, self._path, self._reading)
+                yield from read_json(lines, self._path, reading)
             elif self.format != "text":
-                yield from read_delimited(lines, self._path, self._reading)
+                yield from read_delimited(lines, self._path, reading)
             else:
                 for number, text in lines:
                     if fault := lines.fault(text):

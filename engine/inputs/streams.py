@@ -5,11 +5,18 @@ import collections
 import contextlib
 import io
 import json
+import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from ...model.base.errors import BatchError
+from .cells import Cell
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 MAX_LINE = 1 << 24  # characters of one record. A million tokens of context are about a quarter of that
 TOO_LONG = f"it is over the limit of {MAX_LINE:,} characters"
@@ -30,6 +37,7 @@ class InputRecord(NamedTuple):
     fields: dict[str, Any]
     error: str | None = None
     image_cell: object = None  # if it holds whole images. Then `fields` has only their names
+    cells: dict[str, Cell] | None = None  # of a table, if they were asked for. A row that can't be read has them too
 
 
 class _Rejoined(io.RawIOBase):
@@ -67,12 +75,55 @@ def _reading(path: str, errors: Any = Exception) -> Iterator[None]:
         raise BatchError(f"can't read {path}: {reason}") from None
 
 
+def _open(path: str) -> IO[bytes]:
+    return open(0 if path == "-" else path, "rb", closefd=path != "-")
+
+
+class Spool:
+    """A pipe's content, in a temporary file with no name, so that it can be read many times."""
+
+    def __init__(self, path: str) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        with _reading(path, OSError), _open(path) as pipe:
+            shutil.copyfileobj(pipe, self.file)
+            self.file.flush()
+
+
+class _SpoolReader(io.RawIOBase):
+    """Each has a position of its own, as one pass may begin during another."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._file = spool.file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._file.seek(self._position)
+        self._position = self._file.seek(offset, whence)
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        self._file.seek(self._position)
+        count = self._file.readinto(buffer)
+        self._position += count
+        return count
+
+
 @contextlib.contextmanager
-def open_bytes(path: str) -> Iterator[tuple[IO[bytes], bytes]]:
+def open_bytes(path: str, spool: Spool | None = None) -> Iterator[tuple[IO[bytes], bytes]]:
     """Gives the unpacked stream and its first bytes. "-" is stdin. Failures while reading become `BatchError`."""
     from xopen import xopen
 
-    with _reading(path, (OSError, UnicodeError)), open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+    with (
+        _reading(path, (OSError, UnicodeError)),
+        io.BufferedReader(_SpoolReader(spool)) if spool else _open(path) as file,
+    ):
         start = file.tell() if file.seekable() else 0
         packed = io.BufferedReader(_Rejoined(file, path))
         unpacked = xopen(packed, "rb", threads=0)  # by its content, as a name can mislead

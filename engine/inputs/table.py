@@ -5,14 +5,22 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...model.base.errors import BatchError, brief
+from .cells import Cell, Titles
 from .streams import InputRecord
 
 HEADER_WITHIN = 50  # lines; a title and notes may stand above it
 
 Wanted = Sequence[Sequence[str]]  # a header has every column of one of these sets
-TableRow = tuple[int, list[str], str | None]  # its line, its cells, and why it can't be read
+
+
+class TableRow(NamedTuple):
+    line: int
+    texts: list[str]
+    error: str | None  # why it can't be read
+    cells: list[Cell] | None = None  # where they are more than their texts
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Reading:
     sheet: str | None = None
     legacy: bool = False  # see `core/legacy.py`
     image_column: str | None = None
+    titles: Titles | None = None  # if it is given, a table lists its columns in it, and its records have `cells`
 
     def distinct(self, path: str, names: Sequence[str]) -> list[str]:
         """A name that is repeated gets a number, unless the caller would have to choose between the two."""
@@ -92,16 +101,29 @@ def no_columns(path: str, wanted: Wanted, rows: Sequence[Sequence[str]]) -> Batc
 def records(path: str, titles: list[str], rows: Iterable[TableRow], reading: Reading) -> Iterator[InputRecord]:
     """A row with no id gets its number among the rows, which a title or a cell of several lines doesn't change."""
     names = reading.distinct(path, [title.strip() or f"column_{i + 1}" for i, title in enumerate(titles)])
+    if reading.titles is not None:
+        reading.titles.update(zip(names, titles, strict=True))
     count = 0
-    for number, cells, error in rows:
-        if not error and (not filled(cells) or (len(names) > 1 and cells == titles)):
+    for number, texts, error, cells in rows:
+        if not error and (not filled(texts) or (len(names) > 1 and texts == titles)):
             continue  # a blank row, or the header again where two files were joined
         count += 1
-        cells += [""] * (len(names) - len(cells))
-        fields = {name: cell for name, title, cell in zip(names, titles, cells, strict=False) if title.strip() or cell}
-        for at in (at for at in range(len(names), len(cells)) if cells[at]):
-            name = f"column_{at + 1}"
-            while name in fields:
-                name += "_"
-            fields[name] = cells[at]
-        yield InputRecord(number, count, {} if error else fields, error)
+        texts += [""] * (len(names) - len(texts))
+        places = _places_by_name(names, texts)
+        fields = {name: texts[at] for name, at in places.items() if texts[at] or titles[at].strip()}
+        record = InputRecord(number, count, {} if error else fields, error)
+        if reading.titles is not None:
+            cells = cells or [Cell(text) for text in texts]
+            record = record._replace(cells={name: cells[at] for name, at in places.items() if at < len(cells)})
+        yield record
+
+
+def _places_by_name(names: list[str], texts: list[str]) -> dict[str, int]:
+    """With the cells that stand beyond the header's last."""
+    places = {name: at for at, name in enumerate(names)}
+    for at in (at for at in range(len(names), len(texts)) if texts[at]):
+        name = f"column_{at + 1}"
+        while name in places:
+            name += "_"
+        places[name] = at
+    return places

@@ -38,7 +38,7 @@ class Ranks(NamedTuple):
         return self.experts * len(spec.tensors) // spec.experts if spec.experts else self.usual
 
 
-class Table(NamedTuple):
+class AdapterTable(NamedTuple):
     layers: tuple[Layer, ...]  # with a `LowRank` for each `Linear` that has room, and None for all else
     head: LowRank | None
 
@@ -50,7 +50,7 @@ class Table(NamedTuple):
 
 
 class Adapters(struct.PyTreeNode):
-    table: Table
+    table: AdapterTable
     places: jax.Array  # int32 [slots]: that of each sequence's adapter, or NO_ADAPTER
 
     def places_of(self, slots: jax.Array) -> jax.Array:
@@ -64,11 +64,11 @@ def _is_linear(node: object) -> bool:
     return isinstance(node, Linear)
 
 
-def _for_each_matrix(config: ModelConfig, make: Callable[[Spec], LowRank | None]) -> Table:
+def _for_each_matrix(config: ModelConfig, make: Callable[[Spec], LowRank | None]) -> AdapterTable:
     def entry(node: object) -> LowRank | None:
         return make(node.weight) if isinstance(node, Linear) else None  # type: ignore[arg-type]
 
-    return Table(jax.tree.map(entry, describe(config).layers, is_leaf=_is_linear), make(head_spec(config)))
+    return AdapterTable(jax.tree.map(entry, describe(config).layers, is_leaf=_is_linear), make(head_spec(config)))
 
 
 def _blank(spec: Spec, places: int, rank: int, dtype: DTypeLike, xp: ModuleType) -> LowRank:
@@ -111,7 +111,7 @@ def make_adapters(config: ModelConfig, dtype: DTypeLike, places: int, ranks: Ran
     return Adapters(_for_each_matrix(config, entry), jnp.full(slots, NO_ADAPTER, jnp.int32))
 
 
-def table_of(factors: Factors, config: ModelConfig, dtype: DTypeLike, ranks: Ranks, n: int, index: int) -> Table:
+def table_of(factors: Factors, config: ModelConfig, dtype: DTypeLike, ranks: Ranks, n: int, index: int) -> AdapterTable:
     """One adapter as an engine's table with one place, on the host. It is the share of device `index` among n."""
 
     def entry(spec: Spec) -> LowRank | None:
@@ -132,7 +132,7 @@ def table_of(factors: Factors, config: ModelConfig, dtype: DTypeLike, ranks: Ran
     return _for_each_matrix(config, entry)
 
 
-def own_table(factors: Factors, config: ModelConfig) -> Table:
+def own_table(factors: Factors, config: ModelConfig) -> AdapterTable:
     """A float32 table with one place, and with no room beyond what the adapter needs. It has a gradient."""
 
     def entry(spec: Spec) -> LowRank | None:

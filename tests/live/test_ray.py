@@ -12,7 +12,7 @@ import psutil
 import pytest
 import tiny
 from headrace.engine import BatchError, BatchPredictor, RequestError, SamplingParams, run_batch
-from headrace.engine.batch.cluster import connected
+from headrace.engine.batch.connection import connected
 
 SETTINGS = SamplingParams(seed=5, max_tokens=40)
 

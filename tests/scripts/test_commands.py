@@ -13,9 +13,10 @@ import time
 import urllib.parse
 import urllib.request
 
+import pandas
 import pytest
 import tiny
-from headrace.engine import RequestError, SamplingParams
+from headrace.engine import PoolingParams, RequestError, SamplingParams
 from headrace.engine.batch.options import BatchOptions
 from headrace.engine.common.engine_options import EngineOptions
 from headrace.engine.common.request_options import SAMPLING_SETTINGS
@@ -263,3 +264,19 @@ def test_a_job_survives_signals_and_a_full_disk(run, long_job):
     assert size() < len(expected)
     assert run(*arguments)[0] == 0
     assert output.read_bytes() == expected
+
+
+def test_tables_from_the_command_line(run, model, llm, tmp_path):
+    (tmp_path / "in.csv").write_text("id,text\n1,hi\n1,ho\n")
+    (tmp_path / "schema.json").write_text('{"properties": {"n": {"const": 5}}, "const": {"n": 5}}')
+    given = [*model, f"--input={tmp_path / 'in.csv'}", "--prompt_column=text", "--overwrite"]
+    output = f"--output={tmp_path / 'out.parquet'}"
+    assert run("batch", *given, output, "--check")[0] == 0
+    assert run("batch", *given, output, "--choices=a,b", "--choices=c")[0] == 0
+    assert pandas.read_parquet(tmp_path / "out.parquet").filter(like="probability").shape == (2, 3)
+    assert run("batch", *given, output, f"--json_schema={tmp_path / 'schema.json'}")[0] == 0
+    assert pandas.read_parquet(tmp_path / "out.parquet")["n"].tolist() == [5, 5]
+    assert run("embed", *given, output, "--pooling_type=mean")[0] == 0
+    (expected,) = llm.embed("ho", pooling_params=PoolingParams(pooling_type="mean"))
+    assert pandas.read_parquet(tmp_path / "out.parquet")["embedding"][1].tolist() == expected.outputs.embedding
+    assert "--temperature is not a flag" in run("embed", *given, output, "--temperature=0")[2]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ....checkpoints.adapters import Adapter
 from ....model.config import ModelConfig
-from ....model.weights.adapters import Table, table_of
+from ....model.weights.adapters import AdapterTable, table_of
 from ..layout import Layout
 from ..mesh import SAME, SPLIT
 from ..state import Models, State
@@ -17,7 +17,7 @@ from .program import Program, sent
 
 class AdaptInputs(NamedTuple):
     place: jax.Array
-    adapter: Table  # with one place
+    adapter: AdapterTable  # with one place
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""A finished job as a table: the input's rows, with the results beside them."""
