@@ -162,7 +162,7 @@ def test_embeddings(llm, checkpoint, tmp_path):
     assert (empty["embedding"], "is empty" in empty["error"], "truncate" in long["error"]) == (None, True, True)
     oracle = Oracle(checkpoint("qwen3_5"))
     for row in (first, last):
-        states = oracle.norm(oracle.hidden(list(row["text"].encode())), oracle.prefix + "norm")
+        states = oracle.hidden(list(row["text"].encode()))
         mean = states.mean(0)[:8]
         np.testing.assert_allclose(row["embedding"], mean / np.linalg.norm(mean), atol=1e-4)
     (result,) = run_batch(llm, [{"text": "Grass", "top_p": 7}], None, pooling).results
