@@ -61,17 +61,20 @@ class Forecast:
         if not generated:
             return to_begin * elapsed / begun
         prompt_seconds = self._loop.prompt_seconds - self._earlier_prompt_seconds
-        remaining = self._remaining_tokens(decoding, generated / self._finished)
+        remaining = self._remaining_tokens(decoding)
         seconds_a_token = (elapsed - prompt_seconds) / generated
         seconds_a_sequence = (elapsed + sum(remaining) * seconds_a_token) / begun
         together = to_begin * seconds_a_sequence + sum(remaining) * seconds_a_token
         # The last few have the batch to themselves, and their tokens come no faster than steps do.
         return max(together, max(remaining, default=0) * self._loop.step_seconds)
 
-    def _remaining_tokens(self, decoding: list[Completion], tokens_an_ending: float) -> list[float]:
+    def _remaining_tokens(self, decoding: list[Completion]) -> list[float]:
         """Each is expected to end as the finished ones that were longer did, or else at the rate that they end at."""
         lengths = sorted(self._lengths)
         sums = [0, *itertools.accumulate(lengths)]
+        shortest = lengths[0]  # none ends before this, so the tokens up to it say nothing of the rate
+        seen = [*lengths, *(each.generated for each in decoding)]
+        tokens_an_ending = sum(max(length - shortest, 0) for length in seen) / len(lengths)
         remaining = []
         for each in decoding:
             shorter = bisect.bisect(lengths, each.generated)
