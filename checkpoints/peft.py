@@ -243,11 +243,9 @@ def write(folder: Path, lora: Lora, base_model: str | None) -> None:
 
 
 def _settings_of(lora: Lora, base_model: str | None) -> dict[str, object]:
-    """Each module is named, so that PEFT adapts no other."""
-    # A multimodal checkpoint may be opened as its language model alone.
-    named = {own: each for module, each in lora.items() for own in (module, module.replace(".language_model.", "."))}
-    names = {module: _target(module) for module in named}
-    sizes = {names[module]: (each.rank, round(each.scale * each.rank, 12)) for module, each in named.items()}
+    """Each module is named in full, so that PEFT adapts no other, and refuses a class that names them otherwise."""
+    names = {module: _target(module) for module in lora}
+    sizes = {names[module]: (each.rank, round(each.scale * each.rank, 12)) for module, each in lora.items()}
     ((rank, alpha), _), *_ = collections.Counter(sizes.values()).most_common()
     # PEFT may add a pattern of its own for the experts, and takes the first that matches.
     unusual = {re.escape(name): size for name, size in sizes.items() if size != (rank, alpha) or is_of_experts(name)}

@@ -25,6 +25,8 @@ def connected(address: str) -> Iterator[ModuleType]:
     """Gives the `ray` module. A `local` cluster listens on loopback alone, contacts no one, and ends with the job."""
     if address == "local":  # Ray reads these when it is imported
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    else:
+        os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "2")  # each waits 40 s for an address, and it has 20
     import ray
     import ray.data
 

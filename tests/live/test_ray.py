@@ -96,3 +96,18 @@ def test_a_local_cluster_does_not_start_if_it_cannot_be_kept_quiet(monkeypatch):
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
     with pytest.raises(BatchError, match="from contacting other machines"), connected("local"):
         pass
+
+
+def test_a_start_that_fails_half_way_gives_a_message_and_leaves_no_process(monkeypatch):
+    before = psutil.Process().children(recursive=True)
+    started = []
+
+    def fail(*_, **__):
+        started.extend(each for each in psutil.Process().children(recursive=True) if each not in before)
+        raise Exception("The raylet exited\nwith a long log")
+
+    monkeypatch.setattr("ray._private.node.Node.start_raylet", fail)
+    with pytest.raises(BatchError, match="Ray can't start here: 'The raylet exited'; "), connected("local"):
+        pass
+    assert started
+    assert not any(each.is_running() for each in started)

@@ -190,15 +190,19 @@ def test_our_adapter_has_pefts_modules_logprobs_and_gradients(checkpoint, tmp_pa
         assert np.linalg.norm(ours[name] - values) < 1e-3 * np.linalg.norm(values), name
 
 
-@pytest.mark.parametrize("kind", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
-def test_an_adapter_of_a_multimodal_checkpoint_opens_on_either_class(sighted, tmp_path, kind):
+def test_an_adapter_of_a_multimodal_checkpoint_names_the_modules_of_one_class(sighted, tmp_path):
     folder = sighted("qwen3_5")
     params = load_params(folder)
     lora = jax.tree.map(lambda array: array + 0.05, init_lora(params, jax.random.key(0), target_modules=["up_proj"]))
-    save_lora(lora, tmp_path)
-    model = peft.PeftModel.from_pretrained(getattr(transformers, kind).from_pretrained(folder), tmp_path)
     expected = jax.nn.log_softmax(jax.jit(forward)(params, np.array(TOKENS), lora=lora))
-    np.testing.assert_allclose(logprobs_of(model)(TOKENS), expected, atol=1e-3)
+    save_lora(lora, tmp_path / "whole")
+    save_lora({name.replace(".language_model.", "."): each for name, each in lora.items()}, tmp_path / "text")
+    kinds = {"whole": transformers.AutoModelForImageTextToText, "text": transformers.AutoModelForCausalLM}
+    for name, kind in kinds.items():
+        model = peft.PeftModel.from_pretrained(kind.from_pretrained(folder), tmp_path / name)
+        np.testing.assert_allclose(logprobs_of(model)(TOKENS), expected, atol=1e-3)
+    with pytest.raises(ValueError, match="not found in the base model"):
+        peft.PeftModel.from_pretrained(kinds["text"].from_pretrained(folder), tmp_path / "whole")
 
 
 def test_embeddings_of_a_model_that_transformers_saved_with_no_head(checkpoint, tmp_path):

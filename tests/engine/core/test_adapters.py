@@ -11,6 +11,8 @@ import pytest
 import tiny
 from headrace.checkpoints import load_lora, load_params
 from headrace.engine import CheckpointError, LoRARequest, RequestError, SamplingParams, check_batch, run_batch
+from headrace.engine.device import hardware
+from headrace.engine.device.hardware import Memory
 from headrace.model import init_lora
 from headrace.scripts.main import main
 from oracle import Oracle, round_to_int4
@@ -145,6 +147,13 @@ def test_the_experts_have_room_only_if_it_may_be_used(checkpoint, tmp_path):
         llm.generate("a", lora_request=request(tmp_path / "routed"))
     with pytest.raises(CheckpointError, match="max_expert_lora_rank=2"):
         ranks(lora_modules={"a": tmp_path / "routed"}, max_expert_lora_rank=2)
+
+
+def test_a_mixture_starts_without_room_for_its_experts_adapters(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(hardware, "measure_memory", lambda *_: Memory(10**9, 10**9))
+    llm = tiny.engine(checkpoint("mixtral"), enable_lora=True, max_lora_rank=512, max_loras=64)
+    assert llm._engine.layout.adapter_ranks == (512, 0)
+    assert "Adapters of the routed experts will be refused" in caplog.text
 
 
 def test_scoring_a_swap_and_a_sleep_keep_the_adapter(engine, base, tmp_path):

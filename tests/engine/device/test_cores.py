@@ -1,5 +1,6 @@
 """Cores and memory nodes, from trees of files as Linux shows them."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -54,6 +55,17 @@ def test_a_quota_limits_the_threads(monkeypatch):
     for quotas, threads in (([], 8), ([12], 8), ([3], 3)):
         monkeypatch.setattr(cores.cgroups, "core_quotas", quotas.copy)
         assert cores.kernel_threads() == threads
+
+
+@pytest.mark.parametrize(("engines", "threads", "of_xla"), [(1, 8, None), (3, 2, "5"), (20, 1, "1")])
+def test_engines_on_one_machine_share_the_cores(monkeypatch, engines, threads, of_xla):
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(cores, "performance_cores", lambda _: 8)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 16)
+    monkeypatch.setattr(cores, "_engines", 1)
+    monkeypatch.setattr(os, "environ", {})
+    cores.share_among(engines)
+    assert (cores.kernel_threads(), os.environ.get("PJRT_NPROC")) == (threads, of_xla)
 
 
 def test_what_macos_reports(monkeypatch):
