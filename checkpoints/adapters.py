@@ -122,6 +122,8 @@ def save_lora(lora: Lora, folder: str | os.PathLike[str], model: str | None = No
         raise CheckpointError("the adapter is empty")
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise CheckpointError("give the folder to save the adapter in")
+    if not isinstance(model, str | os.PathLike | None):
+        raise CheckpointError(f"save_lora's third argument is the base model's name, not {brief(model)}")
     target = Path(os.path.realpath(os.path.expanduser(folder)))
     _check_target(target, overwrite)
     with saving.staging(target) as staged:

@@ -1,5 +1,6 @@
 """Takes new weights from arrays in memory: our own tree, or JAX, NumPy or torch arrays by Hugging Face's names."""
 
+import dataclasses
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -37,6 +38,11 @@ class WeightTree:
         self._tower: dict[str, object] = {}
         self._given = isinstance(tree, Params)  # anything, even what the language model has no use for
         if isinstance(tree, Params):
+            if config.tied_head and tree.config == dataclasses.replace(config, tied_head=False):
+                raise CheckpointError(
+                    "these parameters have a head of their own, as after merging an adapter of lm_head, and the "
+                    "engine's is tied to its embedding; save them with save_params, and open that folder"
+                )
             if tree.config != config:
                 raise CheckpointError("these parameters are another model's: their config differs from the engine's")
             for spec, array in arrays(tree):

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from . import cache as paged
 from . import decoder
 from .backends.xla import for_default_device
-from .base.errors import RequestError
+from .base.errors import RequestError, brief
 from .cache import NO_SLOT, Batch, Blocks
 from .decoder import Probe
 from .steering import Steering, check_steering, layer_indices
@@ -47,6 +47,8 @@ class _Run(NamedTuple):
     def of(
         params: Params, lora: Lora | None, steering: Steering | None, hidden_states: Sequence[int] | None, slots: int
     ) -> "_Run":
+        if not isinstance(params, Params):
+            raise RequestError(f"the first argument is a Params, and an adapter goes in lora=; not {brief(params)}")
         config = params.config
         head = None
         if lora is not None:

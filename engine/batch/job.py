@@ -254,6 +254,11 @@ class Job:
         identity = job_identity(self._opened, self._params, options, engine, journal)
         if self._pooling is not None:
             identity["embedding"] = self._pooling.model_dump(exclude_defaults=True)
+        # These two change only lines that would have failed, so `retry_failed` may use them.
+        if self._pooling is not None and self._pooling.truncate_prompt_tokens == -1:
+            del identity["embedding"]["truncate_prompt_tokens"]
+        if options.json_schema is not None:
+            identity.pop("max_tokens", None)
         if form:
             return TableStore(output, form, identity, overwrite=options.overwrite, retry_failed=options.retry_failed)
         return Store(output, identity, overwrite=options.overwrite, retry_failed=options.retry_failed)

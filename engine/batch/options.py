@@ -20,6 +20,7 @@ from ..text.grammar import MAX_GRAMMAR_CHARACTERS
 
 PROMPT_OPTIONS = (*CHAT_KEYS, "add_special_tokens")
 LINE_SETTINGS = frozenset((*PROMPT_OPTIONS, *SETTING_KEYS, *TOOL_KEYS))  # what a plain line may set
+_SCHEMA_KEYWORDS = frozenset(("type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"))
 _MAX_SCHEMA_BYTES = 8 * MAX_GRAMMAR_CHARACTERS
 
 
@@ -94,6 +95,14 @@ class BatchOptions(ChatOptions):
         if isinstance(value, str) and value.lstrip().startswith("{"):
             return parse(value)
         return _read_schema(value) if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("json_schema")
+    @classmethod
+    def _constrains(cls, schema: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
+        """JSON Schema ignores keys that it doesn't know, so any other mapping would allow any answer."""
+        if schema and _SCHEMA_KEYWORDS.isdisjoint(schema):
+            raise ValueError('it has no "type" or "properties"; give the JSON schema itself, with nothing around it')
+        return schema
 
     @field_validator("choices", mode="before")
     @classmethod

@@ -52,6 +52,13 @@ class JobInput:
         return self._reader.format
 
     @property
+    def index(self) -> "pandas.Index | None":
+        """Of this shard's rows, if the input is a pandas DataFrame or Series."""
+        if self._rows is None or self._rows.index is None:
+            return None
+        return self._rows.index[self._options.shard_index :: self._options.num_shards]
+
+    @property
     def pandas(self) -> "pandas.DataFrame | None":
         """This shard's rows, if the input is a pandas DataFrame."""
         if self._rows is None or self._rows.pandas is None:

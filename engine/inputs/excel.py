@@ -6,13 +6,16 @@ import itertools
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ...model.base.errors import BatchError, brief
 from . import number_formats
 from .cells import Cell
 from .streams import InputRecord, seekable
 from .table import HEADER_WITHIN, Reading, TableRow, filled, has_columns, is_title, no_columns, records
+
+if TYPE_CHECKING:
+    from openpyxl.cell.read_only import ReadOnlyCell
 
 MAX_UNPACKED_BYTES = 1 << 30  # a workbook's texts are all held in memory
 MAX_PIPED_BYTES = 1 << 28
@@ -101,10 +104,7 @@ def _checked_rows(sheet: Any, formulas: Any, path: str, reading: Reading) -> Ite
         if cells or number <= HEADER_WITHIN:
             row = TableRow(number, [_as_text(cell, reading.legacy) for cell in cells], error)
             if reading.titles is not None:
-                stored = zip(cells, row.texts, strict=True)
-                row = row._replace(
-                    cells=[Cell(_unescaped(each.value), text, each.number_format) for each, text in stored]
-                )
+                row = row._replace(cells=list(map(_stored, cells, row.texts)))
             yield row
 
 
@@ -112,6 +112,17 @@ def _unescaped(value: object) -> object:
     from openpyxl.utils.escape import unescape
 
     return unescape(value) if isinstance(value, str) else value
+
+
+def _stored(cell: "ReadOnlyCell", shown: str) -> Cell:
+    """Its text is what the sheet shows, unless that could hide digits or part of a date."""
+    plain = _as_text(cell, legacy=True)
+    is_whole = isinstance(cell.value, str) or (isinstance(cell.value, int | float) and _digits(shown) == _digits(plain))
+    return Cell(_unescaped(cell.value), shown if is_whole else plain, cell.number_format)
+
+
+def _digits(number: str) -> str:
+    return "".join(filter(str.isdigit, number)).strip("0")
 
 
 def _as_text(cell: Any, legacy: bool) -> str:

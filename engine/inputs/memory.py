@@ -1,10 +1,12 @@
 """Reads a list or a DataFrame as the records that the same rows would give as JSON lines."""
 
+import contextlib
 import datetime
 import decimal
 import math
 from collections.abc import Generator, Iterable, Mapping
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from ...model.base.errors import BatchError, brief
 from .cells import Cell, Titles
@@ -12,6 +14,10 @@ from .image_cells import set_apart
 from .reader import TEXT_COLUMN
 from .streams import InputRecord
 from .table import Reading, has_columns, no_columns
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
 
 _NAME = "the DataFrame"
 _TYPED = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | bytes
@@ -24,13 +30,18 @@ class MemoryReader:
         self.format = "dataframe"
         self._image_column = reading.image_column
         self.pandas = table.copy(deep=False) if hasattr(table, "iterrows") else None
+        self.index = table.index if hasattr(table, "iloc") else None  # a Series has one too
+        self._typed: pandas.DataFrame | pyarrow.Table | None = None
         if self.pandas is not None:
-            table = _of_pandas(table, reading)
+            self._typed = _of_pandas(table, reading)
+            table = self._typed.to_dict("records")
         elif hasattr(table, "to_dicts"):  # Polars
             _checked(table.columns, reading)
+            self._typed = table.to_arrow() if find_spec("pyarrow") else None
             table = table.to_dicts()
         elif hasattr(table, "to_pylist") and hasattr(table, "column_names"):  # Arrow
-            table = table.rename_columns(_checked(table.column_names, reading)).to_pylist()
+            self._typed = table.rename_columns(_checked(table.column_names, reading))
+            table = self._typed.to_pylist()
         elif hasattr(table, "to_pylist"):  # one of its arrays
             self.format = "jsonl"
             table = table.to_pylist()
@@ -44,6 +55,7 @@ class MemoryReader:
         return len(self._rows)
 
     def records(self, *, quiet: bool = False, titles: Titles | None = None) -> Generator[InputRecord, None, None]:
+        columns = {} if titles is None else _arrow_columns(self._typed)
         for number, given in enumerate(self._rows, start=1):
             row, images = set_apart(given, self._image_column) if isinstance(given, Mapping) else (given, None)
             row = as_json(row)
@@ -54,6 +66,8 @@ class MemoryReader:
             record = InputRecord(number, number, fields, image_cell=images)
             if titles is not None and isinstance(given, Mapping):
                 cells = {str(name): _cell(value, fields[str(name)]) for name, value in given.items()}
+                for name, column in columns.items():
+                    cells[name] = cells[name]._replace(arrow=column.slice(number - 1, 1))
                 record = record._replace(cells=cells)
             yield record
 
@@ -65,12 +79,30 @@ def _cell(given: object, as_field: object) -> Cell:
     return Cell(as_field)
 
 
-def _of_pandas(table: Any, reading: Reading) -> list[dict[str, Any]]:
+def _arrow_columns(table: "pandas.DataFrame | pyarrow.Table | None") -> dict[str, "pyarrow.Array"]:
+    """Those that have a type of their own, which Parquet can keep."""
+    if table is None or not find_spec("pyarrow"):
+        return {}
+    import pyarrow
+
+    if isinstance(table, pyarrow.Table | pyarrow.RecordBatch):
+        whole = pyarrow.table(table)
+        return {name: whole[name].combine_chunks() for name in whole.column_names}
+    columns = {}
+    for name, series in table.items():
+        with contextlib.suppress(pyarrow.ArrowException, TypeError, ValueError, OverflowError):
+            column = pyarrow.table({name: series})[name].combine_chunks()
+            if series.dtype != object or pyarrow.types.is_decimal(column.type):  # Arrow would coerce other objects
+                columns[name] = column
+    return columns
+
+
+def _of_pandas(table: "pandas.DataFrame", reading: Reading) -> "pandas.DataFrame":
     """An index that has a name is a column too."""
     named = [name for name in table.index.names if name is not None and name not in table.columns]
     if named and not reading.legacy:
         table = table.reset_index(named)
-    return table.set_axis(_checked(table.columns, reading), axis="columns").to_dict("records")
+    return table.set_axis(_checked(table.columns, reading), axis="columns")
 
 
 def _checked(columns: Iterable[object], reading: Reading) -> list[str]:

@@ -71,10 +71,11 @@ def filled(cells: Sequence[str]) -> int:
 
 def is_title(path: str, cells: Sequence[str], later: Sequence[str], wanted: Wanted) -> bool:
     """Of two rows that both name the wanted columns. A spreadsheet pads a title to the table's width."""
-    if len(cells) > 1 and not cells[-1].strip() and filled(later) > filled(cells):
+    padded = len(cells) > 1 and not cells[-1].strip() and filled(later) > filled(cells)
+    if padded and filled(cells) == 1:
         return True
     from_first = list(itertools.dropwhile(lambda cell: not cell.strip(), cells))  # pandas leaves its index unnamed
-    if filled(from_first) < len(from_first) and _places(cells, wanted) != _places(later, wanted):
+    if padded or (filled(from_first) < len(from_first) and _places(cells, wanted) != _places(later, wanted)):
         raise BatchError(
             f"the header of {path} could be {brief(list(cells), 100)} or {brief(list(later), 100)}; "
             "remove the first if it is a title, or else give each of its columns a name"

@@ -140,7 +140,7 @@ def init_lora(
     rank: int = 8,
     alpha: float | None = None,
     target_modules: str | Sequence[str] = "all-linear",
-    target_parameters: Sequence[str] = (),
+    target_parameters: Sequence[str] | None = None,
 ) -> Lora:
     """A float32 adapter that changes nothing yet, on the matrices that PEFT would choose for these targets.
 
@@ -148,12 +148,17 @@ def init_lora(
     """
     if not isinstance(params, Params):
         raise OptionError(f"init_lora takes a Params first, not {brief(params)}")
-    if type(rank) is not int or rank < 1:
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise OptionError(f"init_lora takes a key second, such as jax.random.key(0); not {brief(key)}")
+    if isinstance(rank, bool) or not isinstance(rank, int | np.integer) or rank < 1:
         raise OptionError(f"rank must be a whole number from 1, not {brief(rank)}")
-    if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < math.inf):
+    if alpha is not None and not (isinstance(alpha, int | float | np.integer | np.floating) and 0 < alpha < math.inf):
         raise OptionError(f"alpha must be a number above 0, not {brief(alpha)}")
     shapes = _modules(params.config)
-    parameters = [target_parameters] if isinstance(target_parameters, str) else target_parameters
+    if not isinstance(target_modules, Iterable):
+        raise OptionError(f"target_modules={brief(target_modules)} names nothing; {_names_in(shapes)}")
+    scale = float(alpha or rank) / int(rank)
+    parameters = [target_parameters] if isinstance(target_parameters, str) else target_parameters or ()
     multiples = dict.fromkeys(_parameters_named(shapes, parameters), 1)
     multiples |= _modules_named(shapes, target_modules, params.config)
     if not multiples:
@@ -167,7 +172,7 @@ def init_lora(
             a = jax.random.uniform(
                 jax.random.fold_in(key, index), (*experts, own_rank, inputs), "float32", -bound, bound
             )
-            lora[module] = LoraFactors(a, jnp.zeros((*experts, outputs, own_rank), "float32"), (alpha or rank) / rank)
+            lora[module] = LoraFactors(a, jnp.zeros((*experts, outputs, own_rank), "float32"), scale)
     return lora
 
 

@@ -154,6 +154,16 @@ def test_mistakes_of_use(llama, checkpoint):
         model.forward(llama, TOKENS, lora="a folder")
     with pytest.raises(RequestError, match="layers from -2 to 1"):
         model.token_logprobs(llama, TOKENS, hidden_states=[2])
+    with pytest.raises(RequestError, match="an adapter goes in lora="):
+        model.token_logprobs(other, TOKENS)
+    with pytest.raises(OptionError, match="takes a key second"):
+        model.init_lora(llama, 0)
+    with pytest.raises(OptionError, match="names nothing; give a list"):
+        model.init_lora(llama, KEY, target_modules=None)
+    with pytest.raises(CheckpointError, match="the base model's name"):
+        save_lora(other, "unused", llama)
+    of_numpy = model.init_lora(llama, KEY, rank=np.int64(4), alpha=np.float32(2))
+    assert {(each.rank, each.scale) for each in of_numpy.values()} == {(4, 0.5)}
 
 
 def test_saving_replaces_only_an_adapter_and_only_when_told(llama, tmp_path):

@@ -41,6 +41,6 @@ def as_frame(source: JobInput, results: Iterable[Json], task: BatchTask) -> "pan
         if given is None or column in table.added
     }
     frame = pandas.DataFrame(series)
-    if given is None:
-        return frame
-    return pandas.concat([given.reset_index(drop=True), frame], axis="columns").set_axis(given.index)
+    if given is not None:
+        frame = pandas.concat([given.reset_index(drop=True), frame], axis="columns")
+    return frame if source.index is None else frame.set_axis(source.index)

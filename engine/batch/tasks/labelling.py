@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 
 from ....checkpoints.adapters import Adapter
@@ -17,6 +19,7 @@ from ...text.guide import Phase
 from ..kinds import FLOAT, TEXT, Kind
 from .task import ANSWER, RESULT_KEYS, BatchTask, Heading
 
+_OPENING_QUOTE = re.compile(r"""[\s:=(\[{]["'`]""")
 _NO_THOUGHT = "choices scores the labels with no thought before them"
 _INSTEAD = 'to sample a label, give structured_outputs={"choice": [...]} instead'
 
@@ -38,7 +41,7 @@ class Labelling(BatchTask):
         labels = self._labels
         if "messages" in prompt:
             prompt = _without_thinking(prompt, preparer)
-        elif isinstance(text := prompt.get("prompt"), str) and not text.endswith("\n"):
+        elif isinstance(text := prompt.get("prompt"), str) and _space_follows(text):
             prompt = {**prompt, "prompt": text.rstrip(" ")}  # a word's first token has the space before it
             labels = [f" {label}" for label in labels]
         prepared = scoring.prepare(preparer, prompt, labels, None, adapter)
@@ -77,6 +80,17 @@ class Labelling(BatchTask):
 
 def _heading(label: str) -> Heading:
     return Heading(f"probability_{label}")
+
+
+def _space_follows(text: str) -> bool:
+    """Not after a new line, an opening bracket or quote, or Chinese or Japanese."""
+    if not text or text.endswith(" "):
+        return True
+    last = text[-1]
+    is_hangul = unicodedata.name(last, "").startswith("HANGUL")
+    is_unspaced = unicodedata.east_asian_width(last) in "WF" and unicodedata.category(last) != "So" and not is_hangul
+    opens = unicodedata.category(last) in ("Ps", "Pi") or _OPENING_QUOTE.search(text[-2:])
+    return not (last.isspace() or opens or is_unspaced)
 
 
 def _without_thinking(prompt: Mapping[str, object], preparer: Preparer) -> Mapping[str, object]:

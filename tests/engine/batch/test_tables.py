@@ -109,8 +109,21 @@ def test_a_workbook_keeps_its_types_and_formats(llm, tmp_path):
         copy = after[cell.coordinate]
         assert (copy.value, copy.data_type, copy.number_format) == (cell.value, cell.data_type, cell.number_format)
     assert (after["J1"].value, after["J2"].value) == ("output_answer", answer(llm, "hi"))
-    assert read(tmp_path / "out.csv")[1][:5] == ["hi", "00501", "12.5%", "4 Mar 2026", "TRUE"]
+    assert read(tmp_path / "out.csv")[1][:5] == ["hi", "00501", "12.5%", "2026-03-04", "TRUE"]
     assert list(pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()[0].values())[:9] == cells
+
+
+def test_digits_that_a_sheet_hides_are_kept_in_text(llm, tmp_path):
+    values = {"#,##0": 1234.5678, "0.00E+00": 4006381333931, "mmm-yy": datetime.datetime(2024, 3, 4, 15, 30), "0.00": 2}
+    book = openpyxl.Workbook()
+    book.active.append(["prompt", "mixed"])
+    for row, (form, value) in enumerate(values.items(), start=2):
+        book.active.cell(row, 1, "a")
+        book.active.cell(row, 2, value).number_format = form
+    book.save(tmp_path / "in.xlsx")
+    for output in (tmp_path / "out.csv", tmp_path / "out.parquet"):
+        run_batch(llm, tmp_path / "in.xlsx", output, LETTERS)
+        assert [row[1] for row in read(output)[1:]] == ["1234.5678", "4006381333931", "2024-03-04 15:30:00", "2.00"]
 
 
 def test_parquet_keeps_its_types(llm, tmp_path):
@@ -132,6 +145,13 @@ def test_parquet_keeps_its_types(llm, tmp_path):
     before = pyarrow.parquet.read_table(tmp_path / "in.parquet")
     after = pyarrow.parquet.read_table(tmp_path / "out.parquet").select(list(columns))
     assert (after.schema, after.to_pylist()) == (before.schema, before.to_pylist())
+    run_batch(llm, before, tmp_path / "arrow.parquet", LETTERS)
+    after = pyarrow.parquet.read_table(tmp_path / "arrow.parquet").select(list(columns))
+    assert (after.schema, after.to_pylist()) == (before.schema, before.to_pylist())
+    typed = before.select(["prompt", "huge", "price", "when", "kind"])
+    run_batch(llm, typed.to_pandas(), tmp_path / "pandas.parquet", LETTERS)
+    after = pyarrow.parquet.read_table(tmp_path / "pandas.parquet").select(typed.column_names)
+    assert (after["when"].type, after.to_pylist()) == (typed["when"].type, typed.to_pylist())
     _, first, *_ = openpyxl.load_workbook(tmp_path / "out.xlsx").active.values
     assert first[:8] == ("a", 1, str(2**64 - 1), 1.1, "1970-01-01 09:00:00+09:00", "x", "/wA=", '{"a": [1.5, null]}')
 
@@ -214,6 +234,8 @@ def test_a_dataframe_keeps_its_index_and_types(llm, tmp_path):
     shard = run_batch(llm, given, None, LETTERS, num_shards=2).to_pandas()
     assert (shard.index.tolist(), shard["answer"].tolist()) == ([5, 1], [answer(llm, "a"), answer(llm, "b")])
     assert pickle.loads(pickle.dumps(summary)) == summary
+    of_series = run_batch(llm, pandas.Series(["a", "b"], index=[1, 0]), None, LETTERS).to_pandas()
+    assert of_series["answer"].to_dict() == {1: answer(llm, "a"), 0: answer(llm, "b")}
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -102,6 +102,32 @@ def test_choices_have_the_models_own_probabilities(llm, checkpoint, tmp_path, ch
     assert summary.prompt_tokens == len(tokenizer.encode(context)) + 6
 
 
+def test_a_label_has_a_space_before_it_only_where_text_would(llm):
+    gaps = {
+        "Say:": " ",
+        'He said "no."': " ",
+        "좋다": " ",
+        "😀": " ",
+        '{"a": "': "",
+        "It is (": "",
+        "A\t": "",
+        "情感": "",
+    }
+    for result, (text, gap) in zip(run_batch(llm, list(gaps), None, choices="a,b").results, gaps.items(), strict=True):
+        a, b = (np.exp(score.logprob) for score in llm.score(text, [f"{gap}a", f"{gap}b"]))
+        assert result["probabilities"]["a"] == pytest.approx(a / (a + b), rel=1e-3), text
+
+
+def test_the_advice_in_a_rows_error_can_be_retried(llm, tmp_path):
+    options = {"json_schema": {"const": "longer than two"}, "retry_failed": True}
+    for limit, failed in ((2, 1), (40, 0)):
+        assert run_batch(llm, ["a"], tmp_path / "a.csv", SamplingParams(max_tokens=limit), **options).failed == failed
+    for cut, failed in ((None, 1), (-1, 0)):
+        pooling = PoolingParams(truncate_prompt_tokens=cut)
+        summary = run_batch(llm, ["a", "b" * 300], tmp_path / "b.jsonl", pooling, retry_failed=True)
+        assert (summary.failed, summary.resumed) == (failed, 1 - failed)
+
+
 def test_a_line_that_would_be_scored_wrongly_fails(llm):
     rows = [
         {"prompt": "a", "temperature": 0, "seed": 2},
@@ -128,6 +154,7 @@ def test_a_line_that_would_be_scored_wrongly_fails(llm):
         (SamplingParams(n=2), {"choices": "a,b"}, "n would do nothing"),
         (None, {"json_schema": "missing.json"}, "No such file"),
         (None, {"json_schema": "{type: 1}"}, "not valid JSON"),
+        (None, {"json_schema": {"name": "a", "schema": {"type": "object"}}}, "the JSON schema itself"),
         (None, {"json_schema": {"type": "thing"}}, "can't be enforced"),
         (SamplingParams(structured_outputs={"regex": "a"}), {"json_schema": {}}, "leave out structured_outputs"),
         (PoolingParams(), {"chat": True}, "chat doesn't apply"),

@@ -211,7 +211,15 @@ def test_a_cell_that_holds_a_columns_name_is_no_header(read):
         assert [r.fields["prompt"] for r in read(name, data)] == ["first", "second", "third"]
 
 
-@pytest.mark.parametrize("rows", [["Prompt,,2024", "id,prompt,stars", "1,a,5"], ["Prompt,Q3,", "id,prompt", "1,a,5"]])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Prompt,,2024", "id,prompt,stars", "1,a,5"],
+        ["Prompt,Q3,", "id,prompt", "1,a,5"],
+        ["kind,prompt,", "image,a,", "prompt,b,checked", "video,c,"],
+        ["id,prompt,", "1,a,", "2,prompt,note", "3,c,"],
+    ],
+)
 def test_a_title_that_could_be_the_header_is_named(read, rows):
     for name, data in (("a.xlsx", workbook(a=[row.split(",") for row in rows])), ("a.csv", "\n".join(rows))):
         with pytest.raises(BatchError, match=r"the header of .* could be"):
