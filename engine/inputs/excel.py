@@ -115,14 +115,16 @@ def _unescaped(value: object) -> object:
 
 
 def _stored(cell: "ReadOnlyCell", shown: str) -> Cell:
-    """Its text is what the sheet shows, unless that could hide digits or part of a date."""
+    """Its text is what the sheet shows, unless that could hide a sign, digits or part of a date."""
     plain = _as_text(cell, legacy=True)
-    is_whole = isinstance(cell.value, str) or (isinstance(cell.value, int | float) and _digits(shown) == _digits(plain))
+    is_number = isinstance(cell.value, int | float)
+    is_whole = isinstance(cell.value, str) or (is_number and _is_all_shown(plain, shown))
     return Cell(_unescaped(cell.value), shown if is_whole else plain, cell.number_format)
 
 
-def _digits(number: str) -> str:
-    return "".join(filter(str.isdigit, number)).strip("0")
+def _is_all_shown(number: str, shown: str) -> bool:
+    digits, shown_digits = ("".join(filter(str.isdigit, text)).strip("0") for text in (number, shown))
+    return digits == shown_digits and ("-" in shown or not number.startswith("-"))
 
 
 def _as_text(cell: Any, legacy: bool) -> str:

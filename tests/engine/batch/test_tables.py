@@ -115,6 +115,7 @@ def test_a_workbook_keeps_its_types_and_formats(llm, tmp_path):
 
 def test_digits_that_a_sheet_hides_are_kept_in_text(llm, tmp_path):
     values = {"#,##0": 1234.5678, "0.00E+00": 4006381333931, "mmm-yy": datetime.datetime(2024, 3, 4, 15, 30), "0.00": 2}
+    values["0;[Red]0"] = -5
     book = openpyxl.Workbook()
     book.active.append(["prompt", "mixed"])
     for row, (form, value) in enumerate(values.items(), start=2):
@@ -123,7 +124,8 @@ def test_digits_that_a_sheet_hides_are_kept_in_text(llm, tmp_path):
     book.save(tmp_path / "in.xlsx")
     for output in (tmp_path / "out.csv", tmp_path / "out.parquet"):
         run_batch(llm, tmp_path / "in.xlsx", output, LETTERS)
-        assert [row[1] for row in read(output)[1:]] == ["1234.5678", "4006381333931", "2024-03-04 15:30:00", "2.00"]
+        texts = [row[1] for row in read(output)[1:]]
+        assert texts == ["1234.5678", "4006381333931", "2024-03-04 15:30:00", "2.00", "-5"]
 
 
 def test_parquet_keeps_its_types(llm, tmp_path):
