@@ -6,7 +6,7 @@ import logging
 import operator
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -19,7 +19,7 @@ from ..model.weights import matrices
 from ..model.weights.adapters import Ranks
 from ..model.weights.lora import Lora, LoraFactors, by_part, check_lora
 from ..model.weights.matrices import OnHost, Rows
-from ..model.weights.names import is_of_tower, own_name
+from ..model.weights.names import is_of_tower, is_unused, own_name
 from ..model.weights.params import Params
 from ..model.weights.specs import HEAD
 from . import peft, saving
@@ -65,11 +65,12 @@ def adapter_of(lora: Lora, config: ModelConfig, label: str) -> Adapter:
 
 
 def read_adapter(source: Source, checkpoint: Checkpoint) -> Adapter:
-    lora, head = peft.read(source)
-    adapter = adapter_of(lora, checkpoint.config, str(source.folder))
+    config = checkpoint.config
+    lora, head, left_out = peft.read(source, lambda module: is_unused(own_name(f"{module}.weight"), config))
+    adapter = adapter_of(lora, config, str(source.folder))
     if head is not None and checkpoint.source:
         _check_head(head, Tensors(checkpoint).read(HEAD), source)
-    return adapter
+    return replace(adapter, adapts_tower=any(is_of_tower(own_name(module)) for module in left_out))
 
 
 def _check_head(copy: np.ndarray, own: OnHost, source: Source) -> None:
@@ -104,7 +105,7 @@ def load_lora(folder: str | os.PathLike[str], params: Params | None = None) -> L
     if not isinstance(folder, str | os.PathLike) or not isinstance(params, Params | None):
         raise CheckpointError(f"load_lora takes a folder, and then any Params; not {brief((folder, params))}")
     source = locate(folder if isinstance(folder, str) else os.path.abspath(folder))
-    lora, head = peft.read(source)
+    lora, head, _ = peft.read(source)
     if params is not None:
         by_part(lora, params.config, str(source.folder))
     if head is not None and params is not None:

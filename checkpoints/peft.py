@@ -4,7 +4,7 @@ import collections
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -41,6 +41,7 @@ _Value = TypeVar("_Value")
 class Stored(NamedTuple):
     lora: Lora  # on the host, in float32
     head: np.ndarray | None  # PEFT saves a copy of a head that it adapts, and loads that over the model's own
+    left_out: list[str]  # the unused modules whose b is not zero
 
 
 class _Settings(pydantic.BaseModel, allow_inf_nan=False):
@@ -104,14 +105,22 @@ def adapter_files(source: Source) -> list[Path]:
     return [source.folder / ADAPTER_CONFIG, source.folder / ADAPTER_WEIGHTS]
 
 
-def read(source: Source) -> Stored:
-    """The modules are taken from the tensors, whatever `target_modules` says."""
+def read(source: Source, unused: Callable[[str], bool] | None = None) -> Stored:
+    """The modules are taken from the tensors, whatever `target_modules` says.
+
+    The `unused` ones are not checked, as a tower's may be convolutions.
+    """
     settings_path, weights_path = adapter_files(source)
     settings = _read_settings(settings_path)
     store = SafetensorsStore([weights_path])
     head = next((entry for entry in store.entries if _HEAD_COPY.fullmatch(entry.name)), None)
     lora = {}
+    left_out = []
     for stored, entries in _by_module([entry for entry in store.entries if entry is not head]).items():
+        if unused and unused(stored):
+            if "B" in entries and store.read(entries["B"]).any():
+                left_out.append(stored)
+            continue
         module = _wrapped_parameter(stored, settings) or stored
         rank, scale = settings.rank_and_scale(module)
         a, b = _read_factors(store, entries, rank, is_of_experts(module))
@@ -124,7 +133,7 @@ def read(source: Source) -> Stored:
         if module in lora:
             raise CheckpointError(f"{weights_path} adapts {module} twice; keep one")
         lora[module] = LoraFactors(a, b, scale)
-    return Stored(_with_stacked_experts(lora, weights_path), head and store.read(head))
+    return Stored(_with_stacked_experts(lora, weights_path), head and store.read(head), left_out)
 
 
 def _read_settings(path: Path) -> _Settings:

@@ -427,6 +427,9 @@ def test_each_request_has_the_bits_that_it_has_alone(tmp_path):
 
     tensors = load_file(tmp_path / "text" / "adapter_model.safetensors")
     for value in (0, 1):  # training on text leaves B at 0
+        convolution = "base_model.model.model.visual.patch_embed.proj"
+        tensors[f"{convolution}.lora_A.weight"] = np.ones((3, 3, 2, 4, 4), np.float32)
+        tensors[f"{convolution}.lora_B.weight"] = np.zeros((48, 3, 1, 1, 1), np.float32)
         tensors["base_model.model.model.visual.blocks.0.attn.proj.lora_B.weight"] = np.full((48, 3), value, np.float32)
         save_file(tensors, tmp_path / "text" / "adapter_model.safetensors")
         with pytest.raises(RequestError, match="changes the vision tower") if value else contextlib.nullcontext():

@@ -208,7 +208,7 @@ def test_every_kernel_compiles_for_the_other_processors(target, monkeypatch):
     monkeypatch.setattr(jax, "jit", lambda f, static_argnums=(): jax.make_jaxpr(f, static_argnums))
     for settings in ({}, ROUNDING | {"rounds_tower": True}):
         first_use.examples(Native(cpu=Cpu(target), **settings))
-    assert len({signature.kernel for signature in signatures}) == 19
+    assert len({signature.kernel for signature in signatures}) == 20
     machine = {"x86_64": 62, "aarch64": 183}[target.architecture]  # as ELF numbers them
     for module in (crew.build(target), *(ffi.build(signature, target) for signature in signatures)):
         assert compiler.machine_code(module, target)[18] == machine
