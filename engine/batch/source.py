@@ -34,6 +34,7 @@ class JobInput:
         self._options = options
         self._interpreter = interpreter
         self._spool: Spool | None = None
+        self._count: int | None = None
         self._rows = None
         if isinstance(input, str | os.PathLike):
             self.name = os.fspath(input)
@@ -80,8 +81,9 @@ class JobInput:
 
     def count(self) -> int | None:
         """None if the input turns out to be unreadable, or can be read only once."""
-        count = self._new_reader().count() if self.rereadable else None
-        return count and len(range(self._options.shard_index, count, self._options.num_shards))
+        if self._count is None and self.rereadable:
+            self._count = self._new_reader().count()
+        return self._count and len(range(self._options.shard_index, self._count, self._options.num_shards))
 
     def lines(self, *, strict_ids: bool) -> Iterator[Line]:
         with contextlib.closing(self._reader.records()) as records:

@@ -199,9 +199,12 @@ class Store(Output):
             os.fsync(self._descriptor)  # old results are gone before new settings stand beside them
         if not self._resuming:
             state = {"format_version": FORMAT_VERSION, "job": self._identity, "rounding": rounding, "engine": facts}
-            with disk.replacing(self._state, alone=True) as file:
-                file.write(json.dumps(state, indent=1).encode())
+            self._write_state(state)
         self._created = False
+
+    def _write_state(self, state: Json) -> None:
+        with disk.replacing(self._state, alone=True) as file:
+            file.write(json.dumps(state, indent=1).encode())
 
     def append(self, results: Iterable[Mapping[str, Any]]) -> None:
         size = self._size()

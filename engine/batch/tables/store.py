@@ -84,6 +84,4 @@ class TableStore(Store):
         )
 
     def _record(self, digests: list[str]) -> None:
-        state = json.loads(self._state.read_bytes()) | {"tables": digests}
-        with disk.replacing(self._state, alone=True) as file:
-            file.write(json.dumps(state, indent=1).encode())
+        self._write_state(json.loads(self._state.read_bytes()) | {"tables": digests})
